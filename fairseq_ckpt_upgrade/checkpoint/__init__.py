@@ -1,0 +1,97 @@
+"""The value that flows through the engine, whatever form it was read from or is written to."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, Callable
+
+from ..layout import Holder, Layout
+from .provenance import Provenance
+from .settings import read_settings
+from .tensors import Weights
+
+# The criterion's parameters share the optimizer with the model's.
+CRITERION_PREFIX = "criterion:"
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Buffers that steer loading or carry a dtype, and hold nothing learned."""
+    return name.rpartition(".")[2] in ("version", "_float_tensor")
+
+
+@dataclass
+class OptimizerState:
+    """State by parameter name. A tied parameter has its entry under one of its names."""
+
+    entries: dict[str, dict[str, Any]]
+    # The parameter group, less its list of parameters: learning rate, betas and so on.
+    group: dict[str, Any]
+    # What stands beside `state` and `param_groups`, such as `loss_scale`.
+    extras: dict[str, Any]
+    # The optimizer's own parameters in its order, or None where only a model could tell.
+    holders: list[Holder] | None
+
+
+@dataclass
+class UnnamedState:
+    """Optimizer state that the file alone can't assign to parameters."""
+
+    reason: str
+    stored: Any = None
+    # Tries again, given the file's tensors that the optimizer did not have. Raises UpgradeError.
+    retry: Callable[[Collection[str]], OptimizerState] | None = None
+
+
+@dataclass
+class Checkpoint:
+    path: str
+    form: str
+    weights: Weights
+    # Alias to first name.
+    ties: dict[str, str] = field(default_factory=dict)
+    # All else in fairseq's dictionary: `args` or `cfg`, `criterion`, `optimizer_history`, `extra_state`.
+    envelope: dict[str, Any] = field(default_factory=dict)
+    optimizer: OptimizerState | UnnamedState | None = None
+    # EMA weights, by their key in `extra_state`.
+    averages: dict[str, Weights] = field(default_factory=dict)
+    # Entries of the state dict that aren't tensors.
+    attachments: dict[str, Any] = field(default_factory=dict)
+    layout: Layout | None = None
+    shard_count: int | None = None
+    provenance: Provenance | None = None
+    # The open files behind the tensors, and what the reader has to say about them.
+    files: list[Any] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        return read_settings(self.envelope)
+
+    @property
+    def history(self) -> dict[str, Any]:
+        """The last entry of `optimizer_history`."""
+        return (self.envelope.get("optimizer_history") or [{}])[-1]
+
+    @property
+    def extra_state(self) -> dict[str, Any]:
+        return self.envelope.get("extra_state") or {}
+
+    @property
+    def updates(self) -> int:
+        return int(self.history.get("num_updates") or 0)
+
+    @property
+    def trained_on(self) -> int:
+        """The rank count that the stored position in the data is counted for."""
+        stored = self.settings.get("distributed_world_size")
+        return self.shard_count or (stored if isinstance(stored, int) and stored > 0 else 1)
+
+    @property
+    def optimizer_kind(self) -> str | None:
+        """As `--optimizer` names it. Under `--fp16` the history names only the wrapper."""
+        name = str(self.history.get("optimizer_name", ""))
+        from_class = None if not name or name.endswith("Optimizer") else name.replace("Fairseq", "").lower()
+        stored = self.settings.get("optimizer")
+        return stored if isinstance(stored, str) else from_class

@@ -1,0 +1,28 @@
+"""The few non-builtin values that a checkpoint may hold, as data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Size(tuple):  # type: ignore[type-arg]
+    """A `torch.Size`."""
+
+
+@dataclass
+class StoredDictionary:
+    """A `fairseq.data.Dictionary`, by its attributes."""
+
+    attributes: dict[str, Any]
+
+
+class Scalar(NamedTuple):
+    """A tensor without dimensions in optimizer state, such as torch's `step`."""
+
+    value: Any
+    dtype: str
+
+
+def number(value: Any) -> Any:
+    return value.value if isinstance(value, Scalar) else value

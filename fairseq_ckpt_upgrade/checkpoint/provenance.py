@@ -1,0 +1,73 @@
+"""What we add to a file, as versioned plain data. docs/file-formats.md specifies it."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import UpgradeError
+from .symbols import Vocabulary
+
+KEY = "fairseq_ckpt_upgrade"
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Provenance:
+    written_by: str
+    # The same in all shards of one save, and in its conversions that change no value.
+    origin: str
+    rules: list[str] = field(default_factory=list)
+    vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
+    ties: dict[str, str] = field(default_factory=dict)
+    # The rank count and the batches per rank when the run saved, before any resharding.
+    position: tuple[int, int] | None = None
+
+    def to_data(self) -> dict[str, Any]:
+        # Words are one JSON string, since fairseq walks every list in a checkpoint at each save and load.
+        texts: dict[tuple[str, ...], str] = {}
+        vocabularies = {}
+        for side, known in self.vocabularies.items():
+            if known.words is not None and known.words not in texts:
+                texts[known.words] = json.dumps(known.words, ensure_ascii=False, separators=(",", ":"))
+            vocabularies[side] = {
+                "word_count": known.word_count,
+                "words": None if known.words is None else texts[known.words],
+                "languages": list(known.languages),
+                "tail": list(known.tail),
+            }
+        return {
+            "format_version": FORMAT_VERSION,
+            "written_by": self.written_by,
+            "origin": self.origin,
+            "rules": list(self.rules),
+            "vocabularies": vocabularies,
+            "ties": dict(self.ties),
+            "position": None if self.position is None else list(self.position),
+        }
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Provenance:
+        if data["format_version"] != FORMAT_VERSION:
+            raise UpgradeError(
+                f"it was written by fairseq_ckpt_upgrade {data.get('written_by')} in format {data['format_version']}, "
+                f"and this release reads format {FORMAT_VERSION}. Install a newer release."
+            )
+        texts = {known["words"] for known in data["vocabularies"].values()} - {None}
+        words = {text: _strings(json.loads(text)) for text in texts}
+        vocabularies = {
+            str(side): Vocabulary(
+                int(known["word_count"]), words.get(known["words"]), _strings(known["languages"]), _strings(known["tail"])
+            )
+            for side, known in data["vocabularies"].items()
+        }
+        if any(known.words is not None and len(known.words) != known.word_count for known in vocabularies.values()):
+            raise ValueError("the recorded words disagree with their count")
+        position = data["position"] and (int(data["position"][0]), int(data["position"][1]))
+        ties = {str(alias): str(name) for alias, name in data["ties"].items()}
+        return cls(str(data["written_by"]), str(data["origin"]), list(_strings(data["rules"])), vocabularies, ties, position)
+
+
+def _strings(values: Any) -> tuple[str, ...]:
+    return tuple(map(str, values))

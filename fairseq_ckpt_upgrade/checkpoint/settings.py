@@ -1,0 +1,68 @@
+"""A run's settings by flag name, whether they are stored as `args` or as `cfg`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+_FIRST_GROUPS = ("model", "task", "distributed_training")
+_NAMED_BY_GROUP = {"model": "arch", "task": "task", "optimizer": "optimizer", "criterion": "criterion"}
+_NESTED = ("encoder", "decoder", "quant_noise")
+
+
+def _fields(group: Any) -> dict[str, Any]:
+    return vars(group) if isinstance(group, Namespace) else group if isinstance(group, dict) else {}
+
+
+def _groups(envelope: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    if envelope.get("args") is not None:  # as in fairseq, `args` wins over `cfg`
+        yield "args", _fields(envelope["args"])
+        return
+    groups = _fields(envelope.get("cfg"))
+    for name in [*_FIRST_GROUPS, *(name for name in groups if name not in _FIRST_GROUPS)]:
+        if name != "upgrade":
+            yield name, _fields(groups.get(name))
+
+
+def read_settings(envelope: dict[str, Any]) -> dict[str, Any]:
+    """One flat mapping. The model's value wins, then the task's."""
+    flat: dict[str, Any] = {}
+    for name, fields in _groups(envelope):
+        if name in _NAMED_BY_GROUP and fields.get("_name"):
+            flat[_NAMED_BY_GROUP[name]] = fields.get("arch" if name == "model" else "_name") or fields["_name"]
+        for key, value in fields.items():
+            if name == "distributed_training":  # the copies in the Namespaces date from before the launch
+                flat[key] = value
+            elif key in _NESTED and isinstance(value, dict):
+                for inner, item in value.items():
+                    flat.setdefault(f"{key}_{inner}", item)
+            elif flat.get(key) is None:
+                flat[key] = value
+    flat.pop("_name", None)
+    return flat
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Namespace):
+        copy = Namespace()
+        vars(copy).update(vars(value))
+        return copy
+    return {key: _copied(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def with_settings(envelope: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `envelope` with each setting changed wherever it stands. A Namespace also gains those it lacks."""
+    changed = {key: _copied(value) if key in ("args", "cfg") else value for key, value in envelope.items()}
+    stored = _fields(changed.get("cfg"))
+    for name, fields in _groups(changed):
+        open_ended = name == "args" or isinstance(stored.get(name), Namespace)
+        for key, value in changes.items():
+            part, _, inner = key.partition("_")
+            if key in fields or open_ended:
+                fields[key] = value
+            elif part in _NESTED and inner in _fields(fields.get(part)):
+                _fields(fields[part])[inner] = value
+            if _NAMED_BY_GROUP.get(name) == key and fields:
+                fields["_name"] = value
+    return changed

@@ -1,0 +1,74 @@
+"""Which symbol each row of an embedding stands for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
+MASK = "<mask>"
+DATA_TAGS = ("<MINED_DATA>", "<MMT_BT_DATA>", "<SMT_BT_DATA>")
+_MARK = "\ufeff"
+_LANGUAGE_TOKEN = re.compile(r"\[(.+)\]|__(.+)__")
+_USUAL_CODE = re.compile(r"[a-z]{2,3}([_-][A-Za-z0-9]+)*")
+
+
+def language_code(token: str) -> str:
+    """`en_XX` from `[en_XX]`, `__en_XX__` or itself. fairseq keeps a list's stray spaces inside its tokens."""
+    match = _LANGUAGE_TOKEN.fullmatch(token)
+    return language_code(match[1] or match[2]) if match else token.strip(_MARK + " \t\r")
+
+
+def is_filler(symbol: str) -> bool:
+    return symbol.startswith("madeupword")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Rows in order: words (the four specials first), language tokens, then a tail such as `<mask>`.
+
+    `words` is None where only their number is known.
+    """
+
+    word_count: int
+    words: tuple[str, ...] | None = None
+    languages: tuple[str, ...] = ()
+    tail: tuple[str, ...] = ()
+
+    @classmethod
+    def of_symbols(cls, symbols: Sequence[str], declared: Collection[str] = ()) -> Vocabulary:
+        """Divide a whole dictionary. `declared` are language codes that need not look like one."""
+        codes = {language_code(code) for code in declared}
+
+        def is_language(symbol: str) -> bool:
+            code = language_code(symbol)
+            return bool(_LANGUAGE_TOKEN.fullmatch(symbol) and (code in codes or _USUAL_CODE.fullmatch(code)))
+
+        def is_tail(symbol: str) -> bool:
+            return symbol in (MASK, *DATA_TAGS, "__dae__", "__lm__")
+
+        stop = len(symbols)
+        while stop and (is_tail(symbols[stop - 1]) or is_filler(symbols[stop - 1])):
+            stop -= 1
+        start = stop
+        while start and is_language(symbols[start - 1]):
+            start -= 1
+        if start == stop:  # fillers that follow no language are the dictionary's own padding
+            while stop < len(symbols) and is_filler(symbols[stop]):
+                start = stop = stop + 1
+        words = list(symbols[:start])
+        if len(words) > len(SPECIALS):  # fairseq reads a byte-order mark as part of the first word
+            words[len(SPECIALS)] = words[len(SPECIALS)].lstrip(_MARK) or _MARK
+        return cls(start, tuple(words), tuple(symbols[start:stop]), tuple(symbols[stop:]))
+
+    def __len__(self) -> int:
+        return self.word_count + len(self.languages) + len(self.tail)
+
+    @property
+    def codes(self) -> tuple[str, ...]:
+        return tuple(language_code(token) for token in self.languages)
+
+    @property
+    def symbols(self) -> list[str | None]:
+        return [*(self.words or [None] * self.word_count), *self.languages, *self.tail]

@@ -1,0 +1,77 @@
+"""Lazy tensors that are more than a list of runs: strided views and changes of dtype."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from ..errors import UpgradeError
+from .dtypes import DTYPES
+from .tensors import LazyTensor, Source, concatenate
+
+
+class _Derived(Source):
+    base: LazyTensor
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        return [self.base]
+
+
+class Strided(_Derived):
+    """A view that isn't contiguous. It is gathered whole, and only the latest one is kept."""
+
+    def __init__(self, base: LazyTensor, shape: Sequence[int], strides: Sequence[int]) -> None:
+        self.base, self.shape, self.strides = base, tuple(shape), tuple(strides)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = _gather(self)[offset : offset + len(buffer)]
+
+
+@functools.lru_cache(maxsize=1)
+def _gather(view: Strided) -> memoryview:
+    import numpy as np
+
+    size = view.base.itemsize
+    base = np.frombuffer(view.base.read(), f"u{size}")
+    return memoryview(np.lib.stride_tricks.as_strided(base, view.shape, [s * size for s in view.strides]).tobytes())
+
+
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from a view's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)) if all(shape) else 0
+
+
+def as_strided(base: LazyTensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> LazyTensor:
+    if not all(shape):
+        return LazyTensor.zeros(base.dtype, shape)
+    span = base.elements(offset, offset + reach(shape, strides))
+    if all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)):
+        return span.reshape(shape)
+    return LazyTensor.over(Strided(span, shape, strides), base.dtype, shape)
+
+
+class Cast(_Derived):
+    def __init__(self, base: LazyTensor, dtype: str, name: str) -> None:
+        self.base, self.dtype, self.name = base, dtype, name
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        from . import arrays
+
+        size = DTYPES[self.dtype].size
+        values = arrays.to_array(self.base.elements(offset // size, (offset + len(buffer)) // size))
+        data = arrays.encode(values, self.dtype)
+        if arrays.overflowed(values, arrays.decode(data, self.dtype)):
+            raise UpgradeError(f"{self.name} has values too large for {self.dtype}. Use bfloat16 or float32.")
+        buffer[:] = data
+
+
+def cast(tensor: LazyTensor, dtype: str, name: str) -> LazyTensor:
+    return tensor if tensor.dtype == dtype else LazyTensor.over(Cast(tensor, dtype, name), dtype, tensor.shape)
+
+
+def join_widest(parts: Sequence[LazyTensor], name: str) -> LazyTensor:
+    """Join floating-point tensors end to end, in a dtype that holds them all."""
+    dtypes = {part.dtype for part in parts}
+    dtype = dtypes.pop() if len(dtypes) == 1 else "float64" if "float64" in dtypes else "float32"
+    return concatenate([cast(part, dtype, name) for part in parts])

@@ -1,0 +1,24 @@
+"""The one exception that users see, and how text from their files is made safe to print."""
+
+from __future__ import annotations
+
+
+def printable(text: object) -> str:
+    """Escape what a terminal would act on, line breaks included."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+class UpgradeError(Exception):
+    """A refusal. Each of `problems` names a cause and, where there is one, its fix."""
+
+    def __init__(self, *problems: str, path: str | None = None) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+        self.path = path
+
+    def __str__(self) -> str:
+        lines = [printable(problem) for problem in self.problems]
+        start = f"{printable(self.path)}: " if self.path else ""
+        if len(lines) == 1:
+            return start + lines[0]
+        return f"{start}{len(lines)} problems" + "".join(f"\n  - {line}" for line in lines)

@@ -1,0 +1,176 @@
+"""Opens either form of `torch.save` without reading tensor data, and names what is wrong with other files."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import pickle
+import struct
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from ..checkpoint.dtypes import DTYPES
+from ..checkpoint.tensors import LazyTensor
+from ..errors import UpgradeError
+from . import limits
+from .files import InputFile, Region
+from .rebuild import read_pickle
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_AGAIN = "Copy or download it again."
+_CUT = f"it is cut short. {_AGAIN}"
+_BIG_ENDIAN = "it was written on a big-endian machine, which we don't read."
+_ARCHIVE = "it is an archive, not a checkpoint. Extract it, and name the .pt file inside."
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+
+@dataclass
+class TorchFile:
+    file: InputFile
+    form: str
+    content: Any
+    unknown_classes: set[str]
+
+
+@contextlib.contextmanager
+def blaming(path: str) -> Iterator[None]:
+    """Turn whatever goes wrong while interpreting a file into a refusal that names it."""
+    try:
+        yield
+    except UpgradeError as error:
+        error.path = error.path or path
+        raise
+    except FileNotFoundError as error:
+        raise UpgradeError("no such file. Check the path.", path=path) from error
+    except EOFError as error:
+        raise UpgradeError(_CUT, path=path) from error
+    except OSError as error:
+        raise UpgradeError(f"can't be read: {error.strerror or error}.", path=path) from error
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+        pickle.PickleError,
+        struct.error,
+        zipfile.BadZipFile,
+    ) as error:
+        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        raise UpgradeError(f"it is damaged, or no fairseq checkpoint ({cause}). {_AGAIN}", path=path) from error
+
+
+def read_torch_file(path: str) -> TorchFile:
+    with blaming(path):
+        if os.path.isdir(path):
+            inside = sorted(name for name in os.listdir(path) if name.endswith(".pt"))
+            example = f", such as {os.path.join(path, inside[0])}" if inside else ""
+            raise UpgradeError(f"it is a folder. Name a checkpoint file{example}.")
+        file = InputFile(path)
+        if not os.path.isfile(path):
+            raise UpgradeError("it is a pipe or a device. Save it to a file first.")
+        with open(path, "rb") as stream:
+            start = stream.read(512)
+            stream.seek(0)
+            if start.startswith(b"PK\x03\x04"):
+                return _read_zip(file, stream)
+            if start.startswith(b"\x80") and _LEGACY_MAGIC.to_bytes(10, "little") in start[:32]:
+                return _read_legacy(file, stream)
+        raise UpgradeError(_what_it_is(start))
+
+
+def _what_it_is(start: bytes) -> str:
+    if not start:
+        return f"it is empty. {_AGAIN}"
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, not the checkpoint. Run `git lfs pull`."
+    if start.lstrip().startswith(b"<"):
+        return "it is an HTML or XML page, probably a failed download. Check the address and download it again."
+    if start.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")) or start[257:262] == b"ustar":
+        return _ARCHIVE
+    return "it is not a file that torch.save wrote. Name a fairseq checkpoint."
+
+
+class _Storages:
+    def __init__(self, file: InputFile) -> None:
+        self.file = file
+        self.found: dict[str, tuple[Region, LazyTensor]] = {}
+
+    def open(self, key: str, dtype: str, count: int) -> LazyTensor:
+        if key not in self.found:
+            if len(self.found) >= limits.TENSORS:
+                raise limits.exceeded("tensors", limits.TENSORS)
+            region = Region(self.file, f"storage {key}", length=count * DTYPES[dtype].size)
+            self.found[key] = region, LazyTensor.over(region, dtype, (count,))
+        storage = self.found[key][1]
+        if (storage.dtype, storage.numel) != (dtype, count):
+            raise ValueError(f"storage {key} is declared in two ways")
+        return storage
+
+
+def _read_legacy(file: InputFile, stream: BinaryIO) -> TorchFile:
+    storages = _Storages(file)
+    _magic, _protocol, system = (read_pickle(stream)[0] for _ in range(3))
+    if not system["little_endian"]:
+        raise UpgradeError(_BIG_ENDIAN)
+    content, unknown = read_pickle(stream, storages.open)
+    keys = read_pickle(stream)[0]
+    if sorted(keys) != sorted(storages.found):
+        raise ValueError("its list of storages disagrees with its tensors")
+    position = stream.tell()
+    for key in keys:
+        region, storage = storages.found[key]
+        region.start = position + 8
+        if region.start + region.length > file.size:
+            raise UpgradeError(_CUT)
+        if int.from_bytes(file.read(position, 8), "little") != storage.numel:
+            raise ValueError(f"storage {key} has another size than its tensors declare")
+        position = region.start + region.length
+    return TorchFile(file, "torch pre-1.6", content, unknown)
+
+
+def _read_zip(file: InputFile, stream: BinaryIO) -> TorchFile:
+    try:
+        records = {record.filename: record for record in zipfile.ZipFile(stream).infolist()}
+    except zipfile.BadZipFile as error:
+        raise UpgradeError(_CUT) from error
+    folder = next((name[: -len("data.pkl")] for name in records if name.partition("/")[2] == "data.pkl"), None)
+    if folder is None:
+        raise UpgradeError(_ARCHIVE)
+
+    def locate(region: Region, name: str) -> Region:
+        record = records.get(folder + name)
+        if record is None:
+            raise UpgradeError(f"it is damaged: the record {name} is missing. {_AGAIN}")
+        if record.compress_type != zipfile.ZIP_STORED:
+            raise UpgradeError("its records were compressed after saving. Use the original, or repack it with `zip -0`.")
+        if not 0 <= record.header_offset <= file.size - _LOCAL_HEADER.size:
+            raise UpgradeError(_CUT)
+        # The central directory lacks the padding that aligns the data.
+        signature, name_length, extra_length = _LOCAL_HEADER.unpack(file.read(record.header_offset, _LOCAL_HEADER.size))
+        region.start = record.header_offset + _LOCAL_HEADER.size + name_length + extra_length
+        if signature != b"PK\x03\x04" or record.file_size < region.length or region.start + record.file_size > file.size:
+            raise UpgradeError(f"it is damaged: the record {name} is misplaced or too short. {_AGAIN}")
+        region.length = record.file_size
+        region.crc = record.CRC or None  # torch can be told to leave checksums at zero
+        return region
+
+    def whole(name: str) -> bytes:
+        region = locate(Region(file, name), name)
+        if region.length > limits.PICKLE_BYTES:
+            raise limits.exceeded("bytes of pickle", limits.PICKLE_BYTES)
+        data = LazyTensor.over(region, "uint8", (region.length,)).read()
+        region.verify()
+        return bytes(data)
+
+    if folder + "byteorder" in records and whole("byteorder") != b"little":
+        raise UpgradeError(_BIG_ENDIAN)
+    storages = _Storages(file)
+    content, unknown = read_pickle(io.BytesIO(whole("data.pkl")), storages.open)
+    for key, (region, _) in storages.found.items():
+        locate(region, f"data/{key}")
+    return TorchFile(file, "torch zip", content, unknown)

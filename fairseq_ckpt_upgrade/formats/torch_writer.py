@@ -1,0 +1,122 @@
+"""Writes torch's zip form from lazy tensors, without torch. Equal values give equal bytes."""
+
+from __future__ import annotations
+
+import io
+import math
+import pickle
+import struct
+import zipfile
+from argparse import Namespace
+from collections import OrderedDict
+from typing import Any, BinaryIO, Callable, NamedTuple
+
+from ..checkpoint.dtypes import DTYPES
+from ..checkpoint.objects import Scalar, Size, StoredDictionary
+from ..checkpoint.tensors import CHUNK_BYTES, LazyTensor
+
+_ALIGNMENT = 64
+_LOCAL_HEADER_BYTES = 30
+_ZIP64_EXTRA_BYTES = 20
+_LONG_TEXT = 1024
+
+
+class _Name(NamedTuple):
+    """A global that is written without being imported."""
+
+    module: str
+    name: str
+
+
+class _Storage(NamedTuple):
+    key: str
+    tensor: LazyTensor
+
+
+class _Pickler(pickle._Pickler):
+    write: Callable[[bytes], Any]
+
+    def __init__(self, stream: BinaryIO) -> None:
+        super().__init__(stream, protocol=2)
+        self.fast = True  # a memo by identity would make the bytes depend on which objects are shared
+        self.storages: dict[LazyTensor, _Storage] = {}
+        self._texts: dict[str, int] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        if not isinstance(value, _Storage):
+            return None
+        return "storage", _Name("torch", DTYPES[value.tensor.dtype].storage), value.key, "cpu", value.tensor.numel
+
+    def save(self, value: Any, save_persistent_id: bool = True) -> None:
+        if isinstance(value, _Name):
+            self.write(pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode())
+        elif isinstance(value, Scalar):
+            self.save(LazyTensor.of_number(value.value, value.dtype))
+        elif isinstance(value, LazyTensor):
+            flat = value.resolved().reshape((value.numel,))
+            storage = self.storages.setdefault(flat, _Storage(str(len(self.storages)), flat))
+            strides = tuple(math.prod(value.shape[axis + 1 :]) for axis in range(len(value.shape)))
+            arguments = (storage, 0, tuple(value.shape), strides, False, OrderedDict())
+            self._call(_Name("torch._utils", "_rebuild_tensor_v2"), arguments)
+        elif isinstance(value, Size):
+            self._call(_Name("torch", "Size"), (tuple(value),))
+        elif isinstance(value, set):
+            self._call(_Name("__builtin__", "set"), (sorted(value, key=repr),))
+        elif isinstance(value, Namespace):
+            self._object(_Name("argparse", "Namespace"), vars(value))
+        elif isinstance(value, StoredDictionary):
+            self._object(_Name("fairseq.data.dictionary", "Dictionary"), value.attributes)
+        elif isinstance(value, str) and value in self._texts:
+            self.write(pickle.LONG_BINGET + struct.pack("<I", self._texts[value]))
+        else:
+            super().save(value, save_persistent_id)  # type: ignore[misc]
+            if isinstance(value, str) and len(value) > _LONG_TEXT:
+                self.write(pickle.LONG_BINPUT + struct.pack("<I", self._texts.setdefault(value, len(self._texts))))
+
+    def _call(self, name: _Name, arguments: tuple[Any, ...], instruction: bytes = pickle.REDUCE) -> None:
+        self.save(name)
+        self.save(arguments)
+        self.write(instruction)
+
+    def _object(self, name: _Name, attributes: dict[str, Any]) -> None:
+        self._call(name, (), pickle.NEWOBJ)
+        self.save(attributes)
+        self.write(pickle.BUILD)
+
+
+class TorchArchive:
+    """A file laid out but not yet written."""
+
+    def __init__(self, content: Any) -> None:
+        stream = io.BytesIO()
+        pickler = _Pickler(stream)
+        pickler.dump(content)
+        self._pickle = stream.getvalue()
+        self.tensors = list(pickler.storages)
+
+    @property
+    def nbytes(self) -> int:
+        """Without the zip's own headers."""
+        return len(self._pickle) + sum(tensor.nbytes for tensor in self.tensors)
+
+    def write(self, stream: BinaryIO, advance: Callable[[int], object]) -> None:
+        buffer = memoryview(bytearray(min(CHUNK_BYTES, self.nbytes)))
+        with zipfile.ZipFile(stream, "w") as archive:
+
+            def record(name: str) -> Any:
+                info = zipfile.ZipInfo(f"archive/{name}")
+                header = _LOCAL_HEADER_BYTES + len(info.filename) + _ZIP64_EXTRA_BYTES + 4
+                gap = -(stream.tell() + header) % _ALIGNMENT
+                info.extra = b"FB" + struct.pack("<H", gap) + bytes(gap)
+                return archive.open(info, "w", force_zip64=True)
+
+            for name, data in (("data.pkl", self._pickle), ("byteorder", b"little"), ("version", b"3\n")):
+                with record(name) as output:
+                    output.write(data)
+            advance(len(self._pickle))
+            for key, tensor in enumerate(self.tensors):
+                with record(f"data/{key}") as output:
+                    for chunk in tensor.chunks():
+                        chunk.read_into(buffer[: chunk.nbytes])
+                        output.write(buffer[: chunk.nbytes])
+                        advance(chunk.nbytes)
