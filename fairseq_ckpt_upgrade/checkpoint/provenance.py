@@ -49,11 +49,7 @@ class Provenance:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Provenance:
-        if data["format_version"] != FORMAT_VERSION:
-            raise UpgradeError(
-                f"it was written by fairseq_ckpt_upgrade {data.get('written_by')} in format {data['format_version']}, "
-                f"and this release reads format {FORMAT_VERSION}. Install a newer release."
-            )
+        check_version(data)
         texts = {known["words"] for known in data["vocabularies"].values()} - {None}
         words = {text: _strings(json.loads(text)) for text in texts}
         vocabularies = {
@@ -71,3 +67,11 @@ class Provenance:
 
 def _strings(values: Any) -> tuple[str, ...]:
     return tuple(map(str, values))
+
+
+def check_version(data: dict[str, Any]) -> None:
+    if data["format_version"] != FORMAT_VERSION:
+        raise UpgradeError(
+            f"it has fairseq_ckpt_upgrade's record in format {data['format_version']}, and this release reads "
+            f"format {FORMAT_VERSION}. Install a newer release."
+        )

@@ -1,0 +1,62 @@
+"""Optimizer state between its two shapes: by parameter name, and as an optimizer holds it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..errors import UpgradeError
+from ..layout import Holder, shard_length, shard_range
+from .objects import number
+from .tensors import LazyTensor, concatenate
+from .views import join_widest
+
+
+def rank_slice(whole: LazyTensor, rank: int, world_size: int) -> LazyTensor:
+    """A rank's shard of a tensor, padded with zeros."""
+    if world_size == 1:
+        return whole
+    real = whole.elements(*shard_range(whole.numel, rank, world_size))
+    return concatenate([real, LazyTensor.zeros(whole.dtype, (shard_length(whole.numel, world_size) - real.numel,))])
+
+
+def split_entry(holder: Holder, entry: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """A holder's whole state, by member. What is shaped like the holder is cut; the rest goes to each."""
+    return {
+        member.name: {
+            key: value.elements(offset, offset + member.numel).reshape(member.shape)
+            if isinstance(value, LazyTensor) and value.shape == holder.shape()
+            else value
+            for key, value in entry.items()
+        }
+        for member, offset in holder.spans()
+    }
+
+
+def join_entries(holder: Holder, entries: dict[str, dict[str, Any]], sharded: bool = False) -> dict[str, Any]:
+    """A holder's whole state. A member without state gets zeros, unless no member has any."""
+    present = {member: entries[member.name] for member in holder.members if entries.get(member.name)}
+    if not present or not (holder.flattened or sharded):
+        return dict(next(iter(present.values()), {}))
+    first, template = next(iter(present.items()))
+    for member, entry in present.items():
+        if entry.keys() != template.keys():
+            raise UpgradeError(
+                f"the optimizer state of {member.name} ({', '.join(entry)}) and of {first.name} "
+                f"({', '.join(template)}) can't share one flat parameter."
+            )
+        for key, value in entry.items():
+            if isinstance(value, LazyTensor) != isinstance(template[key], LazyTensor) or (
+                isinstance(value, LazyTensor) and value.shape != member.shape
+            ):
+                raise UpgradeError(f"the optimizer's {key} of {member.name} has its own shape, and can't be flattened.")
+            if not isinstance(value, LazyTensor) and number(value) != number(template[key]):
+                raise UpgradeError(
+                    f"the optimizer's {key} is {number(value)} for {member.name} and {number(template[key])} for "
+                    f"{first.name}, but their flat parameter has only one."
+                )
+    joined = dict(template)
+    for key, value in template.items():
+        if isinstance(value, LazyTensor):
+            parts = [present[m][key] if m in present else LazyTensor.zeros(value.dtype, m.shape) for m in holder.members]
+            joined[key] = join_widest(parts, key).reshape(holder.shape())
+    return joined

@@ -1,0 +1,95 @@
+"""One unsharded file's dictionary, as any fairseq release wrote it, to a `Checkpoint`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..checkpoint import Checkpoint, OptimizerState, provenance
+from ..checkpoint.provenance import Provenance
+from ..checkpoint.tensors import LazyTensor, Weights
+from ..checkpoint.ties import likely_copies, regrouped, shared_storage
+from ..errors import UpgradeError
+from . import placement
+from .fsdp_metadata import read_layout
+from .optimizer_state import plain_entry, read_optimizer
+from .placement import Placement
+from .torch_reader import TorchFile
+
+AVERAGE_KEYS = ("ema", "ema_fp32_params")
+_TAKEN_OUT = ("model", "last_optimizer_state", "fsdp_metadata", provenance.KEY, placement.KEY)
+
+
+def tensors_in(state_dict: dict[str, Any]) -> Weights:
+    if not all(isinstance(name, str) for name in state_dict):
+        raise ValueError("a parameter's name is not text")
+    return {name: value for name, value in state_dict.items() if isinstance(value, LazyTensor)}
+
+
+def todays_envelope(content: Any) -> dict[str, Any]:
+    """The dictionary with the keys that releases from 0.4 on have. A bare state dict gets an empty history."""
+    if isinstance(content, dict) and content and all(isinstance(value, LazyTensor) for value in content.values()):
+        content = {"model": content}
+    if not isinstance(content, dict) or not isinstance(content.get("model"), dict):
+        raise UpgradeError("it has no `model` entry, so it is no fairseq checkpoint.")
+    state = dict(content)
+    if not state.get("optimizer_history"):
+        state["optimizer_history"] = [{"best_loss": state.pop("best_loss", None)}]
+        state.setdefault("last_optimizer_state", state.pop("optimizer", None))
+    history = state["optimizer_history"] = [dict(entry) for entry in state["optimizer_history"]]
+    for entry in history:
+        if "optimizer" in entry:
+            state["last_optimizer_state"] = entry.pop("optimizer")
+    last = history[-1]
+    last.setdefault("criterion_name", "CrossEntropyCriterion")
+    last.setdefault("optimizer_name", "FairseqNAG")
+    last.setdefault("lr_scheduler_state", {"best": last.pop("best_loss", None)})
+    last["num_updates"] = int(last.get("num_updates") or 0)
+    early = {key: state.pop(key) for key in ("epoch", "batch_offset", "val_loss") if key in state}
+    extra = state["extra_state"] = {**early, **(state.get("extra_state") or {})}
+    extra.pop("train_meters", None)  # objects of a class that is gone; nothing has read them since 0.9
+    position = dict(extra.get("train_iterator") or {"epoch": extra.get("epoch", 1), "iterations_in_epoch": extra.get("batch_offset", 0)})
+    position["epoch"] = max(int(position.get("epoch", 1)), 1)
+    if "iterations_in_epoch" in position:
+        position["iterations_in_epoch"] = int(position["iterations_in_epoch"])
+    extra["train_iterator"] = position
+    for key in ("criterion", "task_state"):
+        if not isinstance(state.get(key) or {}, dict):
+            raise ValueError(f"its {key} is no dictionary")
+    return state
+
+
+def without_weights(source: TorchFile, state: dict[str, Any]) -> Checkpoint:
+    """All that a single file and the first shard of a set have in common."""
+    envelope = {key: value for key, value in state.items() if key not in _TAKEN_OUT}
+    envelope["extra_state"] = {key: value for key, value in state["extra_state"].items() if key not in AVERAGE_KEYS}
+    if envelope.get("criterion"):
+        envelope["criterion"] = tensors_in(envelope["criterion"])
+    checkpoint = Checkpoint(source.file.path, source.form, {}, envelope=envelope, files=[source.file])
+    checkpoint.attachments = {key: value for key, value in state["model"].items() if not isinstance(value, LazyTensor)}
+    if "fsdp_metadata" in state:
+        checkpoint.layout = read_layout(state["fsdp_metadata"])
+    if provenance.KEY in state:
+        checkpoint.provenance = Provenance.from_data(state[provenance.KEY])
+    if source.unknown_classes:
+        checkpoint.warnings.append(
+            f"The file names classes that we don't know: {', '.join(sorted(source.unknown_classes))}. "
+            "They were not imported, and their values are kept as plain data."
+        )
+    return checkpoint
+
+
+def read_single(source: TorchFile, state: dict[str, Any]) -> Checkpoint:
+    checkpoint = without_weights(source, state)
+    weights = checkpoint.weights = tensors_in(state["model"])
+    recorded = checkpoint.provenance.ties if checkpoint.provenance else {}
+    ties = regrouped(shared_storage(weights), {a: b for a, b in recorded.items() if a in weights and b in weights})
+    checkpoint.ties = regrouped(ties, likely_copies(weights, ties))
+    checkpoint.averages = {key: tensors_in(state["extra_state"][key]) for key in AVERAGE_KEYS if state["extra_state"].get(key)}
+    placed = Placement.of_file(state)
+    if state.get("last_optimizer_state") is not None:
+        checkpoint.optimizer = read_optimizer(checkpoint, [state["last_optimizer_state"]], placed.optimizer_holders)
+    elif placed.optimizer_by_name is not None:
+        named = placed.optimizer_by_name
+        entries = {str(name): plain_entry(entry) for name, entry in named["entries"].items()}
+        checkpoint.optimizer = OptimizerState(entries, dict(named["group"]), dict(named["extras"]), None)
+    return checkpoint

@@ -1,0 +1,80 @@
+"""A `Checkpoint` as the dictionary that fairseq saves: one file, or one for each rank."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from ..checkpoint import Checkpoint, OptimizerState, provenance
+from ..checkpoint.moments import rank_slice
+from ..checkpoint.settings import with_settings
+from ..checkpoint.tensors import Weights
+from ..checkpoint.views import join_widest
+from ..layout import Layout
+from . import placement
+from .fsdp_metadata import write_metadata
+from .optimizer_state import whole_entries, write_consolidated, write_optimizer
+from .placement import Placement
+
+
+def _content(checkpoint: Checkpoint, envelope: dict[str, Any], model: Weights, averages: dict[str, Weights]) -> dict[str, Any]:
+    content = {**envelope, "model": OrderedDict({**model, **checkpoint.attachments})}
+    content["extra_state"] = {**envelope.get("extra_state", {}), **averages}
+    if checkpoint.provenance is not None:
+        content[provenance.KEY] = checkpoint.provenance.to_data()
+    return content
+
+
+def single_file(checkpoint: Checkpoint) -> dict[str, Any]:
+    content = _content(checkpoint, checkpoint.envelope, checkpoint.weights, checkpoint.averages)
+    layout, state, placed = checkpoint.layout, checkpoint.optimizer, Placement()
+    if isinstance(state, OptimizerState) and state.holders is None:
+        placed.optimizer_by_name = {"entries": state.entries, "group": state.group, "extras": state.extras}
+    elif isinstance(state, OptimizerState):
+        placed.optimizer_holders = state.holders
+        if layout is None:
+            content["last_optimizer_state"] = write_optimizer(state, whole_entries(state))
+        else:
+            units = [unit for unit in layout.units if unit.holders]
+            unit_of = {holder.key: index for index, unit in enumerate(units) for holder in unit.holders}
+            content["last_optimizer_state"] = write_consolidated(state, unit_of)
+    elif state is not None:
+        content["last_optimizer_state"] = state.stored
+    if layout is not None:
+        content["fsdp_metadata"] = write_metadata(layout, 0, checkpoint.trained_on)
+    content[placement.KEY] = placed.to_data()
+    return content
+
+
+def _local_keys(weights: Weights, checkpoint: Checkpoint, layout: Layout) -> tuple[Weights, Weights]:
+    """Under the keys of a local state dict: the tensors that are cut among ranks, and those that each has whole."""
+    cut = {
+        holder.key: join_widest([weights[member.name] for member in holder.members], holder.key).reshape(holder.shape())
+        for holder in layout.holders
+    }
+    members = {member.name for member in layout.members}
+    first = {checkpoint.ties.get(name, name): name for name in members}
+    aliases = {name: first[root] for name in weights if name not in members and (root := checkpoint.ties.get(name, name)) in first}
+    if not layout.flattened:
+        cut.update({alias: cut[name] for alias, name in aliases.items()})
+    return cut, {name: tensor for name, tensor in weights.items() if name not in members and name not in aliases}
+
+
+def shard_files(checkpoint: Checkpoint, layout: Layout, world_size: int, ranks: range) -> Iterator[dict[str, Any]]:
+    state = checkpoint.optimizer if isinstance(checkpoint.optimizer, OptimizerState) else None
+    entries = whole_entries(state, world_size) if state else []
+    model = _local_keys(checkpoint.weights, checkpoint, layout)
+    averages = {key: _local_keys(weights, checkpoint, layout) for key, weights in checkpoint.averages.items()}
+    for rank in ranks:
+
+        def local(cut: Weights, whole: Weights, rank: int = rank) -> Weights:
+            return {**{key: rank_slice(tensor, rank, world_size) for key, tensor in cut.items()}, **whole}
+
+        envelope = with_settings(checkpoint.envelope, {"distributed_rank": rank})
+        content = _content(checkpoint, envelope, local(*model), {key: local(*parts) for key, parts in averages.items()})
+        if state is not None:
+            content["last_optimizer_state"] = write_optimizer(state, entries, rank, world_size)
+        content["fsdp_metadata"] = write_metadata(layout, rank, world_size)
+        content[placement.KEY] = Placement((rank, world_size), state.holders if state else None).to_data()
+        yield content

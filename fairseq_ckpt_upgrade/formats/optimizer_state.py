@@ -1,0 +1,179 @@
+"""fairseq's `last_optimizer_state`, which is by position, to and from state by name."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from ..checkpoint import CRITERION_PREFIX, Checkpoint, OptimizerState, UnnamedState, is_bookkeeping
+from ..checkpoint.dtypes import is_float
+from ..checkpoint.moments import join_entries, rank_slice, split_entry
+from ..checkpoint.objects import Scalar, number
+from ..checkpoint.tensors import LazyTensor, Weights, concatenate, map_tensors
+from ..checkpoint.ties import shared_storage
+from ..errors import UpgradeError
+from ..layout import Holder, Member
+
+_STRUCTURE = ("state", "param_groups", "param_id_map", "uncollected_local_ids")
+_BUFFERS = ("running_mean", "running_var", "weight_u")
+
+
+def ranks_sharing(holder: Holder, world_size: int) -> int:
+    """FSDP doesn't wrap the criterion, so every rank has its parameters whole."""
+    return 1 if holder.key.startswith(CRITERION_PREFIX) else world_size
+
+
+def plain_entry(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """With numbers read. Consolidation turns a 0-dimensional tensor into a list of each rank's."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], LazyTensor) and not value[0].shape:
+            value = value[0]
+        return Scalar(value.item(), value.dtype) if isinstance(value, LazyTensor) and not value.shape else value
+
+    return {str(key): plain(value) for key, value in entry.items()}
+
+
+def _by_position(stored: Any) -> list[dict[str, Any]]:
+    if not isinstance(stored, dict) or "state" not in stored or len(stored.get("param_groups", ())) != 1:
+        raise UpgradeError("it is not a single group of parameters, as fairseq's own optimizers are.")
+    # Old torch numbered parameters by their address, so only the position in the group counts.
+    return [plain_entry(stored["state"].get(index, {})) for index in stored["param_groups"][0]["params"]]
+
+
+def _misfit(holders: Sequence[Holder], entries: Sequence[dict[str, Any]], world_size: int = 1) -> str | None:
+    if len(holders) != len(entries):
+        return f"it has state for {len(entries)} parameters, and the file has {len(holders)}"
+    for holder, entry in zip(holders, entries):
+        ranks = ranks_sharing(holder, world_size)
+        shape, flat = holder.shape(ranks), holder.flattened or ranks > 1
+        # Adafactor keeps a matrix's row and column factors.
+        factors = () if flat else (shape[:-1], shape[:-2] + shape[-1:])
+        for key, value in entry.items():
+            if isinstance(value, LazyTensor) and value.shape != shape and value.shape not in factors:
+                if flat or not any(_has_shape(other, shape) for other in entry.values()):
+                    return f"its {key} has shape {list(value.shape)} where {holder.key} has {list(shape)}"
+    return None
+
+
+def _has_shape(value: Any, shape: tuple[int, ...]) -> bool:
+    return isinstance(value, LazyTensor) and value.shape == shape
+
+
+def _parameters(weights: Weights, left_out: Collection[str], prefix: str = "") -> list[Member]:
+    return [
+        Member(prefix + name, tensor.shape)
+        for name, tensor in weights.items()
+        if is_float(tensor.dtype)
+        and not (is_bookkeeping(name) or name.endswith(_BUFFERS) or prefix + name in left_out)
+    ]
+
+
+def _check_key_order(names: Sequence[str]) -> None:
+    """A module's keys stand together, its weight before its bias. Otherwise a script has rewritten them."""
+    closed: set[str] = set()
+    inside: set[str] = set()
+    seen: set[str] = set()
+    for name in names:
+        modules = set(itertools.accumulate(name.split(".")[:-1], lambda path, part: f"{path}.{part}"))
+        if modules & closed or (name.endswith(".weight") and name[: -len("weight")] + "bias" in seen):
+            raise UpgradeError(f"the file's keys were reordered after saving ({name}), so its parameter order is lost.")
+        closed |= inside - modules
+        inside = modules
+        seen.add(name)
+
+
+def _candidates(checkpoint: Checkpoint, entry_count: int, left_out: Collection[str]) -> list[list[Holder]]:
+    """The orders that the optimizer may have had, likeliest first."""
+    criterion_weights = checkpoint.envelope.get("criterion") or {}
+    criterion = _parameters(criterion_weights, left_out, CRITERION_PREFIX)
+    singles = [Holder.single(*member) for member in criterion]
+    if checkpoint.layout is not None:
+        holders = checkpoint.layout.holders
+        return [[holder for holder in holders if any(m.name not in left_out for m in holder.members)] + singles]
+    _check_key_order(list(checkpoint.weights))
+    orders = [
+        _parameters(checkpoint.weights, {*left_out, *aliases}) + criterion
+        for aliases in (checkpoint.ties, shared_storage(checkpoint.weights))
+    ]
+    if entry_count == 1 and checkpoint.history.get("optimizer_name") == "FP16Optimizer":
+        return [[Holder("the flat float32 parameter", tuple(order), flattened=True)] for order in orders]
+    return [[Holder.single(*member) for member in order] for order in orders]
+
+
+def _join_shards(holder: Holder, entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    whole = dict(entries[0])
+    if any(entry.keys() != whole.keys() for entry in entries):
+        raise UpgradeError(f"the shards keep different state for {holder.key}.")
+    for key, value in whole.items():
+        if _has_shape(value, holder.shape(len(entries))):
+            whole[key] = concatenate([entry[key] for entry in entries]).elements(0, holder.numel).reshape(holder.shape())
+        elif any(number(entry[key]) != number(value) for entry in entries):
+            raise UpgradeError(f"its {key} of {holder.key} differs from shard to shard.")
+    return whole
+
+
+def read_optimizer(checkpoint: Checkpoint, stored: Sequence[Any], recorded: list[Holder] | None) -> OptimizerState | UnnamedState:
+    """`stored` is each shard's state, or the single file's. `recorded` is the order that we noted in the file."""
+    as_read = dataclasses.replace(checkpoint)
+
+    def named(left_out: Collection[str]) -> OptimizerState:
+        shards = [_by_position(state) for state in stored]
+        consolidated = "param_id_map" in stored[0]
+        reasons = []
+        for holders in [recorded] if recorded else _candidates(as_read, len(shards[0]), left_out):
+            listed = [Holder.single(*m) for holder in holders for m in holder.members] if consolidated else holders
+            reason = next(filter(None, (_misfit(listed, shard, len(shards)) for shard in shards)), None)
+            if reason is None or not any(shards[0]):
+                break
+            reasons.append(reason)
+        else:
+            raise UpgradeError(f"{reasons[0]}. Some parameters may have been frozen, or the state is another model's.")
+        entries: dict[str, dict[str, Any]] = {}
+        group = {key: value for key, value in stored[0]["param_groups"][0].items() if key != "params"}
+        for holder, *parts in zip(listed, *shards):
+            if whole := parts[0] if ranks_sharing(holder, len(parts)) == 1 else _join_shards(holder, parts):
+                if "step" in group:  # where Apex's FusedAdam keeps it
+                    whole.setdefault("step", group["step"])
+                entries.update(split_entry(holder, whole))
+        extras = {key: value for key, value in stored[0].items() if key not in _STRUCTURE}
+        return OptimizerState(entries, group, extras, None if reason else holders)
+
+    try:
+        return named(())
+    except UpgradeError as error:
+        return UnnamedState(error.problems[0], stored[0] if len(stored) == 1 else None, named)
+
+
+def whole_entries(state: OptimizerState, world_size: int = 1) -> list[dict[str, Any]]:
+    """One entry for each of the optimizer's parameters, before it is cut among ranks."""
+    return [join_entries(holder, state.entries, ranks_sharing(holder, world_size) > 1) for holder in state.holders or ()]
+
+
+def _stored(state: OptimizerState, entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "state": {index: entry for index, entry in enumerate(entries) if entry},
+        "param_groups": [{**state.group, "params": list(range(len(entries)))}],
+        **state.extras,
+    }
+
+
+def write_optimizer(state: OptimizerState, entries: Sequence[dict[str, Any]], rank: int = 0, world_size: int = 1) -> dict[str, Any]:
+    """What a rank's optimizer would have saved, given `whole_entries`."""
+
+    def share(holder: Holder, entry: dict[str, Any]) -> dict[str, Any]:
+        return map_tensors(entry, lambda whole: rank_slice(whole, rank, ranks_sharing(holder, world_size)))
+
+    return _stored(state, list(map(share, state.holders or (), entries)))
+
+
+def write_consolidated(state: OptimizerState, unit_of: Mapping[str, int]) -> dict[str, Any]:
+    """FSDP's unsharded form: an entry for every member of a unit, with `step` as a number."""
+    entries: list[dict[str, Any]] = []
+    units = []
+    for holder, whole in zip(state.holders or (), whole_entries(state)):
+        entries += split_entry(holder, {key: number(value) for key, value in whole.items()}).values()
+        units += [unit_of.get(holder.key) if whole else None] * len(holder.members)
+    return {**_stored(state, entries), "param_id_map": dict(enumerate(units)), "uncollected_local_ids": []}

@@ -1,0 +1,93 @@
+"""What a user can say about a load. The plugin, the command line and `load_into` all take these."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .errors import UpgradeError
+
+_NEW_ROWS = ("mean", "random", "pieces")
+
+
+def _option(metavar: str, text: str, default: Any = None, **details: Any) -> Any:
+    return field(default=default, metadata={"metavar": metavar, "help": text, **details})
+
+
+def _repeatable(metavar: str, text: str) -> Any:
+    return _option(metavar, text, (), action="append")
+
+
+@dataclass(frozen=True)
+class Options:
+    from_dict: tuple[str, ...] = _option("FILE[,FILE]", "the dictionary that the checkpoint was trained with (source, target)", ())
+    from_langs: str | None = _option("LIST", "its languages in row order: comma-separated, a file, or a family's name")
+    new_rows: str | None = _option("|".join(_NEW_ROWS), "how a new symbol starts (default: mean)", choices=_NEW_ROWS)
+    copy_rows: tuple[str, ...] = _repeatable("NEW=OLD[,...]", "start a new symbol from an old one; @FILE reads the pairs")
+    allow_new: tuple[str, ...] = _repeatable("GLOB[,...]", "parameters that the file may lack; they keep their initialisation")
+    allow_unused: tuple[str, ...] = _repeatable("GLOB[,...]", "tensors in the file that the model may lack")
+    skip: tuple[str, ...] = _repeatable("GLOB[,...]", "tensors in the file that are not loaded")
+    rename: tuple[str, ...] = _repeatable("OLD=NEW[,...]", "change a prefix of the file's names")
+    resize_positions: bool = field(default=False, metadata={"action": "store_true", "help": "cut or extend learned positions to the model's"})
+    report: str | None = _option("FILE", "also write the report as JSON")
+    # How the user spells an option, for messages: `--upgrade-` in fairseq, `--` offline, nothing in Python.
+    prefix: str = "--upgrade-"
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any], prefix: str = "--upgrade-") -> Options:
+        """From comma-separated text, lists, mappings or paths."""
+        known = {option.name: option for option in dataclasses.fields(cls) if option.metadata}
+        given: dict[str, Any] = {}
+        for name, value in values.items():
+            if name not in known:
+                raise UpgradeError(f"there is no option {name}. The options are {', '.join(known)}.")
+            if value is None:
+                continue
+            if isinstance(value, Mapping):
+                value = [f"{new}={old}" for new, old in value.items()]
+            if not isinstance(value, bool):
+                value = os.fspath(value) if isinstance(value, (str, os.PathLike)) else ",".join(map(str, value))
+            if known[name].default == ():
+                value = tuple(item.strip() for item in value.split(",") if item.strip())
+            given[name] = value
+        options = cls(**given, prefix=prefix)
+        if options.new_rows not in (None, *_NEW_ROWS):
+            raise UpgradeError(f"{options.flag('new_rows')} is {options.new_rows}. Use one of {', '.join(_NEW_ROWS)}.")
+        if len(options.from_dict) > 2:
+            raise UpgradeError(f"{options.flag('from_dict')} takes one dictionary, or the source's and the target's.")
+        return options
+
+    def flag(self, name: str) -> str:
+        return self.prefix + name.replace("_", "-") if self.prefix else name
+
+    def pairs(self, name: str, items: tuple[str, ...] | None = None) -> list[tuple[str, str]]:
+        result = []
+        for item in getattr(self, name) if items is None else items:
+            left, equals, right = item.partition("=")
+            if not equals:
+                raise UpgradeError(f"{self.flag(name)} takes pairs joined by '=', and got {item}.")
+            result.append((left.strip(), right.strip()))
+        return result
+
+    def for_own_save(self) -> Options:
+        """Options describe the pretrained file. A requeued job passes them again, and they must do nothing."""
+        return Options(report=self.report, prefix=self.prefix)
+
+
+def add_arguments(parser: argparse.ArgumentParser, prefix: str) -> None:
+    """Values arrive as `upgrade_NAME`, and only when given."""
+    group = parser.add_argument_group("checkpoint upgrade")
+    for option in dataclasses.fields(Options):
+        flag = prefix + option.name.replace("_", "-")
+        if option.metadata and flag not in parser._option_string_actions:
+            group.add_argument(flag, dest=f"upgrade_{option.name}", default=argparse.SUPPRESS, **option.metadata)
+
+
+def given_in(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Our options among parsed arguments or overrides."""
+    names = (option.name for option in dataclasses.fields(Options) if option.metadata)
+    return {name: arguments[f"upgrade_{name}"] for name in names if arguments.get(f"upgrade_{name}") is not None}

@@ -1,0 +1,100 @@
+"""What a load or a conversion did, as a value that renders as text or JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .errors import printable
+
+FORMAT_VERSION = 1
+_NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
+
+
+def few(items: Sequence[str], most: int = 6) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def fold(names: Iterable[str], most: int = 6) -> str:
+    """Names with their layers folded: `encoder.layers.{0-11}.fc1.weight`."""
+    layers: dict[tuple[str, str | None], list[int]] = {}
+    for name in names:
+        match = _NUMBER.search(name)
+        key = (name[: match.start()], name[match.end() :]) if match else (name, None)
+        layers.setdefault(key, []).extend([int(match[0])] if match else [])
+    return few([head if tail is None else head + _ranges(numbers) + tail for (head, tail), numbers in layers.items()], most)
+
+
+def _ranges(numbers: list[int]) -> str:
+    ordered = sorted(set(numbers))
+    if len(ordered) == 1:
+        return str(ordered[0])
+    whole = ordered[-1] - ordered[0] + 1 == len(ordered)
+    return f"{{{ordered[0]}-{ordered[-1]}}}" if whole else "{" + ",".join(map(str, ordered)) + "}"
+
+
+@dataclass
+class RowReport:
+    """One vocabulary. `kept` rows stay where they were, and `moved` ones have another index."""
+
+    sides: list[str]
+    tensors: list[str]
+    evidence: list[str]
+    rows_before: int
+    rows_after: int
+    kept: int
+    moved: int
+    # Each new symbol, with how it starts.
+    added: dict[str, str]
+    dropped: list[str]
+
+    def lines(self) -> list[str]:
+        counts = f"{self.kept} kept, {self.moved} moved, {len(self.added)} added, {len(self.dropped)} dropped"
+        lines = [f"rows ({', '.join(self.sides)}): {self.rows_before} -> {self.rows_after}: {counts}"]
+        starts: dict[str, list[str]] = {}
+        for symbol, start in self.added.items():
+            starts.setdefault(start, []).append(symbol)
+        lines += [f"  added as {start}: {few(symbols)}" for start, symbols in list(starts.items())[:6]]
+        lines += [f"  dropped: {few(self.dropped)}"] if self.dropped else []
+        return lines + [f"  evidence: {item}" for item in self.evidence]
+
+
+@dataclass
+class Report:
+    """`str(report)` is the text that is logged, and `to_dict()` what `--upgrade-report` writes."""
+
+    source: str
+    form: str
+    # load, finetune, resume, decode or convert.
+    action: str
+    # Each rule that applied, with the file's tensors that it touched.
+    rules: dict[str, list[str]] = field(default_factory=dict)
+    vocabularies: list[RowReport] = field(default_factory=list)
+    loaded: int = 0
+    new: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    carried: list[str] = field(default_factory=list)
+    reset: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2) + "\n"
+
+    def __str__(self) -> str:
+        lines = [f"rule {name}: {fold(tensors, 4)}" for name, tensors in self.rules.items()] or ["no rule was needed"]
+        lines += [line for rows in self.vocabularies for line in rows.lines()]
+        lines += [f"tensors from the file: {self.loaded}"]
+        lines += [f"new, keeping their own initialisation: {fold(self.new)}"] if self.new else []
+        lines += [f"in the file and not used: {fold(self.unused)}"] if self.unused else []
+        lines += [f"carried over: {', '.join(self.carried)}"] if self.carried else []
+        lines += [f"reset: {', '.join(self.reset)}"] if self.reset else []
+        lines += [f"note: {note}" for note in self.notes] + [f"WARNING: {warning}" for warning in self.warnings]
+        return "\n  ".join(map(printable, [f"{self.action} from {self.source} ({self.form})", *lines]))

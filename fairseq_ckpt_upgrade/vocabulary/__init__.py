@@ -1,0 +1,1 @@
+"""Which symbol each row stands for, and rows matched by symbol."""

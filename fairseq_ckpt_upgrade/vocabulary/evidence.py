@@ -1,0 +1,259 @@
+"""Establishes which symbol each of a file's rows stands for, from evidence that agrees with their number."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..checkpoint import Checkpoint
+from ..checkpoint.symbols import MASK, SPECIALS, Vocabulary
+from ..errors import UpgradeError
+from ..options import Options
+from ..report import few
+from . import families, tasks
+from .sources import Surroundings, recorded_by_task
+from .text_files import parse_languages, read_dictionary, read_languages
+
+_ANY_TAIL: tuple[tuple[str, ...], ...] = ((), (MASK,))
+
+
+@dataclass
+class Established:
+    vocabulary: Vocabulary
+    evidence: list[str]
+    warnings: list[str] = field(default_factory=list)
+    # The dictionary file that the words came from.
+    dictionary: str | None = None
+
+
+class _Words(NamedTuple):
+    vocabulary: Vocabulary
+    label: str
+    path: str | None = None
+
+
+class _Ending(NamedTuple):
+    """What may follow the words."""
+
+    codes: tuple[str, ...]
+    tails: tuple[tuple[str, ...], ...]
+    label: str
+    # Whether it is about this very file, so that it counts even when nothing checks the row count.
+    stands_alone: bool = True
+
+
+class Inquiry:
+    """One side of one file. `target` lends its number of words where nothing else gives the file's."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        side: str,
+        rows: int,
+        options: Options,
+        target: Vocabulary | None = None,
+        target_lists: Collection[str] = (),
+    ) -> None:
+        self.checkpoint, self.side, self.rows, self.options, self.target = checkpoint, side, rows, options, target
+        self.settings = checkpoint.settings
+        self.around = Surroundings(checkpoint, side, target_lists)
+        self.appended = tasks.appended_by(self.settings)
+        self.family = families.recognise(self.settings, checkpoint.weights, rows)
+        self.warnings: list[str] = []
+
+    def establish(self) -> Established:
+        """Raises UpgradeError, naming the option that would settle it."""
+        found = self._from_record() or self._from_parts()
+        found.warnings += self.warnings
+        return found
+
+    @functools.cached_property
+    def _given_words(self) -> _Words | None:
+        if not self.options.from_dict:
+            return None
+        path = self.options.from_dict[0 if self.side == "source" else -1]
+        return _Words(Vocabulary.of_symbols(read_dictionary(path), self._declared), f"{self.options.flag('from_dict')} {path}", path)
+
+    @functools.cached_property
+    def _given_codes(self) -> tuple[str, ...] | None:
+        value = self.options.from_langs
+        return None if value is None else tasks.with_blocks(parse_languages(value, self.options.flag("from_langs")), self.settings)
+
+    @property
+    def _declared(self) -> Sequence[str]:
+        return self._given_codes or tasks.listed(self.settings.get("langs"))
+
+    @functools.cached_property
+    def _dictionaries(self) -> list[_Words]:
+        if self._given_words:
+            return [self._given_words]
+        found = []
+        for path, label in self.around.dictionaries():
+            try:
+                found.append(_Words(Vocabulary.of_symbols(read_dictionary(path), self._declared), label, path))
+            except UpgradeError as error:
+                self.warnings.append(f"Not used as evidence: {error}")
+        return found
+
+    def _from_record(self) -> Established | None:
+        recorded = self.checkpoint.provenance.vocabularies.get(self.side) if self.checkpoint.provenance else None
+        if recorded is None and (symbols := recorded_by_task(self.checkpoint, self.side)):
+            recorded = Vocabulary.of_symbols(symbols)
+        if recorded is None:
+            return None
+        if len(recorded) != self.rows:
+            self.warnings.append(f"The file records {len(recorded)} symbols but has {self.rows} rows, so the record was not used.")
+            return None
+        if self._given_codes is not None and self._given_codes != recorded.codes:
+            raise self._contradiction("from_langs", f"the languages {few(recorded.codes, 30) or '(none)'}")
+        given = self._given_words
+        if recorded.words is not None:
+            if given and (given.vocabulary.words or ())[len(SPECIALS) :] != recorded.words[len(SPECIALS) :]:
+                raise self._contradiction("from_dict", f"{recorded.word_count} other words")
+            return Established(recorded, ["symbols recorded in the file"], dictionary=given.path if given else None)
+        label = "languages: recorded in the file"
+        for words in self._dictionaries:
+            if words.vocabulary.word_count == recorded.word_count:
+                whole = dataclasses.replace(recorded, words=words.vocabulary.words)
+                return Established(whole, [f"words: {words.label}", label], dictionary=words.path)
+        if given:
+            raise self._contradiction("from_dict", f"{recorded.word_count} word rows")
+        return self._with_assumed_words(recorded, label)
+
+    def _contradiction(self, option: str, recorded: str) -> UpgradeError:
+        return UpgradeError(f"{self.options.flag(option)} contradicts the file, which records {recorded}. Leave the option out.")
+
+    def _endings(self) -> Iterator[_Ending]:
+        settings, appended, family = self.settings, self.appended, self.family
+        family_tail = family.tail_for(self.rows) if family else None
+        tails = ((family_tail,) if family_tail is not None else ()) + ((appended.tail,) if appended else _ANY_TAIL)
+        tails = tuple(dict.fromkeys(tails))
+        if self._given_codes is not None:
+            named = families.by_name(self.options.from_langs or "")
+            # A task that appends <mask> rules out that the last row is one more language.
+            loose = () if appended and appended.has_languages and appended.tail else _ANY_TAIL
+            given = (named.tails if named else ()) + tails + loose if not appended or not appended.has_languages else tails + (named.tails if named else ()) + loose
+            yield _Ending(self._given_codes, tuple(dict.fromkeys(given)), f"{self.options.flag('from_langs')} {self.options.from_langs}")
+            return
+        if appended is None or appended.has_languages or (family and family.languages):
+            for path in self.around.language_lists_beside():
+                try:
+                    yield _Ending(tasks.with_blocks(read_languages(path), settings), tails, f"{path}, beside the checkpoint", False)
+                except UpgradeError as error:
+                    self.warnings.append(f"Not used as evidence: {error}")
+            if stored := tasks.listed(settings.get("langs")):
+                yield _Ending(tasks.with_blocks(stored, settings), tails, "the stored --langs")
+            elif path := self.around.stored_language_list():
+                yield _Ending(tasks.with_blocks(read_languages(path), settings), tails, f"{path}, the stored --lang-dict")
+            elif appended and not settings.get("lang_dict") and (paired := tasks.paired_languages(settings)):
+                yield _Ending(tasks.with_blocks(paired, settings), tails, "the stored --lang-pairs, sorted as that task does", False)
+        if family and family_tail is not None:
+            yield _Ending(family.languages, (family_tail,), f"the family {family.name}, by its task or architecture, keys and rows")
+        if appended is None:
+            yield _Ending((), _ANY_TAIL, "none, by the row count", False)
+        elif not appended.has_languages or settings.get("add_lang_token") is False:
+            loose = () if appended.has_languages else _ANY_TAIL
+            yield _Ending((), tuple(dict.fromkeys((appended.tail, *loose))), f"none under the stored task {settings['task']}", False)
+
+    def _spelled(self, codes: Sequence[str]) -> tuple[str, ...]:
+        known = self.appended if self.appended and self.appended.has_languages else self.family
+        return tuple(((known and known.spelling) or "[{}]").format(code) for code in codes)
+
+    def _from_parts(self) -> Established:
+        endings = list(self._endings())
+        for ending in endings:
+            for words in self._dictionaries:
+                base = words.vocabulary
+                added = self._spelled([code for code in ending.codes if code not in base.codes])
+                if added and base.tail:  # languages after a tail have no place in a Vocabulary
+                    base = Vocabulary(len(base), tuple(map(str, base.symbols)))
+                for tail in ending.tails:
+                    whole = dataclasses.replace(base, languages=base.languages + added, tail=tuple(dict.fromkeys(base.tail + tail)))
+                    if len(whole) == self.rows and (ending.codes or self._no_language_hides(base, tail)):
+                        self._check_against_stored(ending)
+                        label = "in that dictionary" if base.languages and not added else ending.label
+                        return Established(whole, [f"words: {words.label}", f"languages: {label}"], dictionary=words.path)
+        for words in self._dictionaries:
+            if len(words.vocabulary) == self.rows and self._given_codes is None:
+                return Established(words.vocabulary, [f"words and languages: {words.label}"], dictionary=words.path)
+        if self._given_words:
+            raise self._unexplained(endings, self._given_words)
+        self.warnings += [f"{words.label}, does not explain the file's {self.rows} rows, and was not used." for words in self._dictionaries]
+        for ending in endings:
+            if (assumed := self._assuming_words(ending)) is not None:
+                self._check_against_stored(ending)
+                return self._with_assumed_words(assumed, f"languages: {ending.label}")
+        target = self.target
+        if target is not None and len(target) == self.rows and not target.languages and not any(ending.codes for ending in endings):
+            if self.appended is None:
+                return self._with_assumed_words(dataclasses.replace(target, words=None), "languages: none, by the row count")
+        raise self._unexplained(endings, None)
+
+    def _no_language_hides(self, base: Vocabulary, tail: tuple[str, ...]) -> bool:
+        """Under an unknown task, one more row is <mask> only if the new run has no language that it could be."""
+        return bool(self.appended or self.family or not tail or base.languages or not (self.target and self.target.languages))
+
+    def _assuming_words(self, ending: _Ending) -> Vocabulary | None:
+        """With no dictionary, only one ending can be trusted: another would shift every row by one."""
+        certain = self.appended is not None or self.family is not None
+        tails = ending.tails[:1] if certain and self._given_codes is None else ending.tails
+        for tail in tails:
+            count = self.rows - len(ending.codes) - len(tail)
+            assumed = Vocabulary(count, None, self._spelled(ending.codes), tail)
+            if self.target is None:
+                if ending.stands_alone and certain and count >= len(SPECIALS):
+                    return assumed
+            elif count == self.target.word_count and (ending.codes or self._no_language_hides(assumed, tail)):
+                return assumed
+        return None
+
+    def _with_assumed_words(self, vocabulary: Vocabulary, label: str) -> Established:
+        target = self.target
+        if target is not None and target.word_count != vocabulary.word_count:
+            raise self._unequal_words(vocabulary.word_count)
+        expected = self.family.first_words if self.family else ()
+        if target is not None and target.words and target.words[len(SPECIALS) :][: len(expected)] != expected:
+            self.warnings.append(
+                f"The dictionary does not begin as that family's does ({' '.join(expected)}). "
+                f"If it isn't the checkpoint's own, pass {self.options.flag('from_dict')}."
+            )
+        words = "assumed to be the same, since their number is" if target is not None else "unknown, only their number is"
+        return Established(vocabulary, [f"words: {words} ({vocabulary.word_count})", label])
+
+    def _check_against_stored(self, ending: _Ending) -> None:
+        stored = tasks.with_blocks(tasks.listed(self.settings.get("langs")), self.settings)
+        if stored and ending.codes and stored != ending.codes:
+            self.warnings.append(f"The languages are taken from {ending.label}, but the file's stored --langs are others: {few(stored)}.")
+
+    def _unequal_words(self, count: int) -> UpgradeError:
+        wanted = f", and the new dictionary has {self.target.word_count}" if self.target else ""
+        return UpgradeError(
+            f"the file has {count} word rows{wanted}, and nothing says which words they are. "
+            f"Pass the dictionary that it was trained with: {self.options.flag('from_dict')} FILE."
+        )
+
+    def _unexplained(self, endings: Sequence[_Ending], words: _Words | None) -> UpgradeError:
+        from_langs, from_dict = self.options.flag("from_langs"), self.options.flag("from_dict")
+        known = next((e for e in endings if e.stands_alone), None) or next((e for e in endings if not e.codes and self.appended), None)
+        if known is None:
+            known_words = words.vocabulary if words else self.target
+            if known_words is not None and self.rows < known_words.word_count and not words:
+                return self._unequal_words(self.rows)
+            names = ", ".join(family.name for family in families.FAMILIES if family.languages)
+            also = "" if words else f" If its words aren't those of the new dictionary, pass {from_dict} FILE too."
+            return UpgradeError(
+                f"nothing establishes which languages, if any, are among the file's {self.rows} rows, and a count proves "
+                f"nothing. Pass them in row order: {from_langs} with comma-separated codes, a file, or one of {names}.{also}"
+            )
+        tail = known.tails[0]
+        count = self.rows - len(known.codes) - len(tail)
+        if words is None and self._given_codes is None and (known.codes or not (self.target and self.target.languages)):
+            return self._unequal_words(count)
+        have = f"{len(words.vocabulary)} ({words.label})" if words else f"{self.target.word_count} (the new dictionary)" if self.target else "unknown"
+        return UpgradeError(
+            f"the file has {self.rows} rows, but its words number {have}, its languages {len(known.codes)} ({known.label}), "
+            f"and its last rows are {', '.join(tail) or 'no others'}. Pass what it was trained with: {from_dict} FILE and {from_langs} LIST."
+        )

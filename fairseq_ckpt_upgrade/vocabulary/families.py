@@ -1,0 +1,97 @@
+"""Published model families, as data. To add one, add an entry with the source of its facts."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..checkpoint.symbols import DATA_TAGS, MASK, language_code
+from . import published_languages as published
+from .tasks import MULTILINGUAL, appended_by, listed, paired_languages
+
+_BART_KEYS = ("encoder.layernorm_embedding.weight", "decoder.layernorm_embedding.weight", "decoder.embed_positions.weight")
+_SINUSOIDAL_KEYS = ("encoder.layer_norm.weight", "decoder.layer_norm.weight", "decoder.embed_positions._float_tensor")
+_ROBERTA_KEYS = ("encoder.lm_head.bias", "encoder.sentence_encoder.embed_tokens.weight")
+_MBART_START = (",", ".", "▁", "s", "▁de")
+_M2M_FILLERS = ("madeupwordforbt", *(f"madeupword{n:04d}" for n in range(7)))
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    # The four specials and the dictionary's lines.
+    word_count: int
+    languages: tuple[str, ...]
+    spelling: str
+    # Each way in which a published file ends.
+    tails: tuple[tuple[str, ...], ...]
+    # The file must have one of these tasks or architectures (by prefix), and all of these keys.
+    tasks: tuple[str, ...]
+    architectures: tuple[str, ...]
+    keys: tuple[str, ...]
+    source: str
+    first_words: tuple[str, ...] = ()
+
+    def tail_for(self, rows: int) -> tuple[str, ...] | None:
+        return next((tail for tail in self.tails if self.word_count + len(self.languages) + len(tail) == rows), None)
+
+    def describes(self, settings: Mapping[str, Any], names: Collection[str], rows: int) -> bool:
+        if self.tail_for(rows) is None or not all(key in names for key in self.keys):
+            return False
+        stored = tuple(map(language_code, listed(settings.get("langs"))))
+        if (stored and stored != self.languages) or (self.languages and not set(paired_languages(settings)) <= set(self.languages)):
+            return False
+        if settings.get("task") in self.tasks:
+            return True
+        # A finetune keeps the architecture but, under a task with languages, brings a list of its own.
+        appended = appended_by(settings)
+        own_list = appended is not None and appended.has_languages and settings.get("arch") != "denoising_large"
+        return not own_list and str(settings.get("arch")).startswith(self.architectures)
+
+
+FAMILIES = (
+    Family(
+        "mbart-cc25", 250001, published.MBART_CC25, "[{}]", ((MASK,),),
+        ("multilingual_denoising",), ("mbart_", "denoising_large"), _BART_KEYS,
+        "fairseq issues 4789, 2247 and 2045; examples/mbart", _MBART_START,
+    ),
+    # Finetuned releases name the architecture denoising_large. Their documented command builds no <mask>.
+    Family(
+        "mbart-50", 250001, published.MBART_50, "[{}]", ((MASK,), ()),
+        ("multilingual_denoising",), ("mbart_", "denoising_large"), _BART_KEYS,
+        "fairseq issue 3474; examples/multilingual; transformers' tokenizer", _MBART_START,
+    ),
+    Family(
+        "m2m-100", 128004, published.M2M_100, "__{}__", (_M2M_FILLERS,),
+        (MULTILINGUAL,), ("transformer_wmt_en_de_big",), _SINUSOIDAL_KEYS,
+        "fairseq issues 4533 and 3147; transformers' tokenizer. The fillers' spelling is unconfirmed",
+    ),
+    Family(
+        "nllb-200", 256001, published.NLLB_200, "__{}__", (DATA_TAGS,),
+        (MULTILINGUAL,), ("transformer",), _SINUSOIDAL_KEYS[:2],
+        "fairseq issue 4557; its nllb branch", ("an", "▁n", "▁m"),
+    ),
+    # The cnn and xsum releases have no <mask>.
+    Family(
+        "bart-large", 50264, (), "", ((MASK,), ()),
+        ("denoising",), ("bart_",), _BART_KEYS, "fairseq issues 2804 and 3429; the transformers versions",
+    ),
+    Family("bart-base", 51200, (), "", ((MASK,),), ("denoising",), ("bart_",), _BART_KEYS, "fairseq issues 2804 and 3429"),
+    Family("roberta", 50264, (), "", ((MASK,),), ("masked_lm",), ("roberta",), _ROBERTA_KEYS, "the transformers version"),
+    Family(
+        "xlm-r", 250001, (), "", ((MASK,),),
+        ("multilingual_masked_lm", "masked_lm"), ("roberta", "xlm"), _ROBERTA_KEYS, "the transformers version", _MBART_START,
+    ),
+)  # fmt: skip
+
+
+def by_name(name: str) -> Family | None:
+    """`mbart.cc25`, `mbart_cc25` and `cc25` all name one family."""
+    wanted = "".join(filter(str.isalnum, name.lower()))
+    wanted = {"cc25": "mbartcc25", "nllb": "nllb200", "m2m": "m2m100"}.get(wanted, wanted)
+    return next((family for family in FAMILIES if family.name.replace("-", "") == wanted), None)
+
+
+def recognise(settings: Mapping[str, Any], names: Collection[str], rows: int) -> Family | None:
+    return next((family for family in FAMILIES if family.describes(settings, names, rows)), None)

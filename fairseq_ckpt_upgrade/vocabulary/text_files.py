@@ -1,0 +1,115 @@
+"""Dictionaries, language lists and symbol pairs, as people save and type them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ..checkpoint.symbols import SPECIALS, language_code
+from ..errors import UpgradeError
+from .families import FAMILIES, by_name
+
+_OVERWRITE = " #fairseq:overwrite"
+
+
+def numbered_lines(path: str) -> Iterator[tuple[int, str]]:
+    """Lines that aren't blank. Only \\n and \\r end a line, as in fairseq: a symbol may be any other character."""
+    try:
+        with open(path, encoding="utf-8-sig") as stream:
+            for number, line in enumerate(stream, 1):
+                if "\0" in line:
+                    raise UpgradeError(f"line {number} is not UTF-8 text. Save the file as UTF-8.", path=path)
+                if line.strip():
+                    yield number, line.rstrip()
+    except UnicodeDecodeError as error:
+        raise UpgradeError("it is not UTF-8 text. Save it as UTF-8.", path=path) from error
+    except OSError as error:
+        raise UpgradeError(f"can't be read: {error.strerror}. Check the path.", path=path) from error
+
+
+class Entry(NamedTuple):
+    symbol: str
+    frequency: int
+
+
+def read_entries(path: str) -> list[Entry]:
+    """A fairseq dictionary's lines. Each is one row, after the four specials."""
+    entries, seen = [], dict.fromkeys(SPECIALS, 0)
+    for number, line in numbered_lines(path):
+        overwrites = line.endswith(_OVERWRITE)
+        symbol, space, count = (line[: -len(_OVERWRITE)] if overwrites else line).rpartition(" ")
+        if not space or not re.fullmatch(r"[+-]?\d{1,18}", count):
+            raise UpgradeError(f"line {number} is not a symbol, a space and a count: {line[:60]!r}. Correct it.", path=path)
+        if symbol in seen and not overwrites:
+            earlier = f"line {seen[symbol]}" if seen[symbol] else "a special symbol"
+            raise UpgradeError(f"line {number} repeats {earlier}: {symbol!r}. Remove it, or end it with{_OVERWRITE}.", path=path)
+        if symbol != symbol.strip(" \t") and symbol.strip(" \t"):
+            raise UpgradeError(
+                f"line {number} has spaces around its symbol, which fairseq would take as part of it: {line[:60]!r}. Remove them.",
+                path=path,
+            )
+        seen[symbol] = number
+        entries.append(Entry(symbol, int(count)))
+    if not entries:
+        raise UpgradeError("it has no symbols. Name a fairseq dictionary, such as dict.txt.", path=path)
+    return entries
+
+
+def read_dictionary(path: str) -> list[str]:
+    return [*SPECIALS, *(entry.symbol for entry in read_entries(path))]
+
+
+def dictionary_text(entries: Iterable[Entry]) -> str:
+    seen, lines = set(SPECIALS), []
+    for symbol, frequency in entries:
+        lines.append(f"{symbol} {frequency}{_OVERWRITE if symbol in seen else ''}\n")
+        seen.add(symbol)
+    return "".join(lines)
+
+
+def _codes(lines: Iterable[tuple[int, str]], where: str) -> list[str]:
+    codes: dict[str, int] = {}
+    for number, line in lines:
+        place = f"line {number}" if number else "it"
+        for code in filter(None, (language_code(item.strip()) for item in line.split(","))):
+            if not re.fullmatch(r"[\w.+@-]+", code):
+                raise UpgradeError(f"{place} has {code[:60]!r}, which is not a language code. Give one code a line, or use commas.", path=where)
+            if code in codes:
+                raise UpgradeError(f"{place} repeats {code}. List each language once.", path=where)
+            codes[code] = number
+    if not codes:
+        raise UpgradeError("it lists no languages.", path=where)
+    return list(codes)
+
+
+def read_languages(path: str) -> list[str]:
+    return _codes(numbered_lines(path), path)
+
+
+def parse_languages(value: str, flag: str) -> list[str]:
+    """A file, a family's name, or comma-separated codes."""
+    if os.path.isfile(value):
+        return read_languages(value)
+    if family := by_name(value):
+        return list(family.languages)
+    if "," not in value and ("/" in value or value.endswith(".txt")):
+        names = ", ".join(family.name for family in FAMILIES if family.languages)
+        raise UpgradeError(f"{flag} {value}: no such file. Give a file, comma-separated codes, or one of {names}.")
+    return _codes([(0, value)], flag)
+
+
+def read_pairs(path: str) -> list[tuple[str, str]]:
+    """One `NEW=OLD` or `NEW OLD` a line. The second form serves symbols that contain `=`."""
+    pairs = []
+    for number, line in numbered_lines(path):
+        fields = line.split()
+        if len(fields) == 3 and fields[1] == "=":
+            del fields[1]
+        elif len(fields) == 1:
+            fields = fields[0].split("=")
+        if len(fields) != 2 or not all(fields):
+            raise UpgradeError(f"line {number} is not one pair: {line[:60]!r}. Write NEW=OLD, or NEW OLD.", path=path)
+        pairs.append((fields[0], fields[1]))
+    return pairs
