@@ -82,6 +82,10 @@ class Report:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def keeps_names(self) -> bool:
+        return not self.rules.keys() - {"drop-bettertransformer-duplicates", "keep-final-norm"}
+
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
 

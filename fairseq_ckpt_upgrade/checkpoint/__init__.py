@@ -61,6 +61,8 @@ class Checkpoint:
     layout: Layout | None = None
     shard_count: int | None = None
     provenance: Provenance | None = None
+    # The rank count and each rank's batches when the run saved, where resharding has rounded them since.
+    position: tuple[int, int] | None = None
     # The open files behind the tensors, and what the reader has to say about them.
     files: list[Any] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -87,6 +89,16 @@ class Checkpoint:
         """The rank count that the stored position in the data is counted for."""
         stored = self.settings.get("distributed_world_size")
         return self.shard_count or (stored if isinstance(stored, int) and stored > 0 else 1)
+
+    @property
+    def saved_position(self) -> tuple[int, int]:
+        return self.position or (self.trained_on, self.extra_state.get("train_iterator", {}).get("iterations_in_epoch", 0))
+
+    def iterator_for(self, world_size: int) -> dict[str, Any]:
+        """`train_iterator` counts each rank's batches. Rounding down repeats a few batches, and skips none."""
+        stored = self.extra_state.get("train_iterator") or {"epoch": 1}
+        ranks, batches = self.saved_position
+        return {**stored, "iterations_in_epoch": ranks * batches // world_size} if batches else stored
 
     @property
     def optimizer_kind(self) -> str | None:

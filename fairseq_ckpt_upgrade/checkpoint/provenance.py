@@ -21,8 +21,6 @@ class Provenance:
     rules: list[str] = field(default_factory=list)
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
     ties: dict[str, str] = field(default_factory=dict)
-    # The rank count and the batches per rank when the run saved, before any resharding.
-    position: tuple[int, int] | None = None
 
     def to_data(self) -> dict[str, Any]:
         # Words are one JSON string, since fairseq walks every list in a checkpoint at each save and load.
@@ -44,7 +42,6 @@ class Provenance:
             "rules": list(self.rules),
             "vocabularies": vocabularies,
             "ties": dict(self.ties),
-            "position": None if self.position is None else list(self.position),
         }
 
     @classmethod
@@ -60,9 +57,8 @@ class Provenance:
         }
         if any(known.words is not None and len(known.words) != known.word_count for known in vocabularies.values()):
             raise ValueError("the recorded words disagree with their count")
-        position = data["position"] and (int(data["position"][0]), int(data["position"][1]))
         ties = {str(alias): str(name) for alias, name in data["ties"].items()}
-        return cls(str(data["written_by"]), str(data["origin"]), list(_strings(data["rules"])), vocabularies, ties, position)
+        return cls(str(data["written_by"]), str(data["origin"]), list(_strings(data["rules"])), vocabularies, ties)
 
 
 def _strings(values: Any) -> tuple[str, ...]:

@@ -70,6 +70,7 @@ def without_weights(source: TorchFile, state: dict[str, Any]) -> Checkpoint:
         checkpoint.layout = read_layout(state["fsdp_metadata"])
     if provenance.KEY in state:
         checkpoint.provenance = Provenance.from_data(state[provenance.KEY])
+    checkpoint.position = Placement.of_file(state).position
     if source.unknown_classes:
         checkpoint.warnings.append(
             f"The file names classes that we don't know: {', '.join(sorted(source.unknown_classes))}. "

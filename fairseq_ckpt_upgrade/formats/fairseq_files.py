@@ -28,7 +28,7 @@ def _content(checkpoint: Checkpoint, envelope: dict[str, Any], model: Weights, a
 
 def single_file(checkpoint: Checkpoint) -> dict[str, Any]:
     content = _content(checkpoint, checkpoint.envelope, checkpoint.weights, checkpoint.averages)
-    layout, state, placed = checkpoint.layout, checkpoint.optimizer, Placement()
+    layout, state, placed = checkpoint.layout, checkpoint.optimizer, Placement(position=checkpoint.position)
     if isinstance(state, OptimizerState) and state.holders is None:
         placed.optimizer_by_name = {"entries": state.entries, "group": state.group, "extras": state.extras}
     elif isinstance(state, OptimizerState):
@@ -76,5 +76,5 @@ def shard_files(checkpoint: Checkpoint, layout: Layout, world_size: int, ranks: 
         if state is not None:
             content["last_optimizer_state"] = write_optimizer(state, entries, rank, world_size)
         content["fsdp_metadata"] = write_metadata(layout, rank, world_size)
-        content[placement.KEY] = Placement((rank, world_size), state.holders if state else None).to_data()
+        content[placement.KEY] = Placement((rank, world_size), state.holders if state else None, position=checkpoint.position).to_data()
         yield content

@@ -18,6 +18,7 @@ class Placement:
     optimizer_holders: list[Holder] | None = None
     # `entries`, `group` and `extras`, where no order is known that stock fairseq would read rightly.
     optimizer_by_name: dict[str, Any] | None = None
+    position: tuple[int, int] | None = None
 
     def to_data(self) -> dict[str, Any]:
         holders = self.optimizer_holders and [
@@ -29,6 +30,7 @@ class Placement:
             "shard": self.shard and list(self.shard),
             "optimizer_parameters": holders,
             "optimizer_by_name": self.optimizer_by_name,
+            "position": self.position and list(self.position),
         }
 
     @classmethod
@@ -45,4 +47,8 @@ class Placement:
             )
             for holder in data["optimizer_parameters"]
         ]
-        return cls(data["shard"] and (int(data["shard"][0]), int(data["shard"][1])), holders, data["optimizer_by_name"])
+        return cls(_pair(data["shard"]), holders, data["optimizer_by_name"], _pair(data["position"]))
+
+
+def _pair(data: Any) -> tuple[int, int] | None:
+    return None if data is None else (int(data[0]), int(data[1]))

@@ -5,6 +5,7 @@ Renaming and taking views reads nothing and keeps each piece's origin. Any other
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any, Callable
 
@@ -169,7 +170,5 @@ def run_hook(
 
 
 def _place(error: BaseException) -> str:
-    import traceback
-
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
     return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

@@ -46,11 +46,12 @@ class _Ending(NamedTuple):
 
 
 class Inquiry:
-    """One side of one file. `target` lends its number of words where nothing else gives the file's."""
+    """One side of one file, whose tensors have the upgraded `names`. `target` lends its number of words where nothing else gives the file's."""
 
     def __init__(
         self,
         checkpoint: Checkpoint,
+        names: Collection[str],
         side: str,
         rows: int,
         options: Options,
@@ -61,7 +62,7 @@ class Inquiry:
         self.settings = checkpoint.settings
         self.around = Surroundings(checkpoint, side, target_lists)
         self.appended = tasks.appended_by(self.settings)
-        self.family = families.recognise(self.settings, checkpoint.weights, rows)
+        self.family = families.recognise(self.settings, names, rows)
         self.warnings: list[str] = []
 
     def establish(self) -> Established:
@@ -135,7 +136,8 @@ class Inquiry:
             named = families.by_name(self.options.from_langs or "")
             # A task that appends <mask> rules out that the last row is one more language.
             loose = () if appended and appended.has_languages and appended.tail else _ANY_TAIL
-            given = (named.tails if named else ()) + tails + loose if not appended or not appended.has_languages else tails + (named.tails if named else ()) + loose
+            of_family = named.tails if named else ()
+            given = (tails + of_family if appended and appended.has_languages else of_family + tails) + loose
             yield _Ending(self._given_codes, tuple(dict.fromkeys(given)), f"{self.options.flag('from_langs')} {self.options.from_langs}")
             return
         if appended is None or appended.has_languages or (family and family.languages):

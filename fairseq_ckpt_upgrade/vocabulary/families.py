@@ -11,7 +11,7 @@ from . import published_languages as published
 from .tasks import MULTILINGUAL, appended_by, listed, paired_languages
 
 _BART_KEYS = ("encoder.layernorm_embedding.weight", "decoder.layernorm_embedding.weight", "decoder.embed_positions.weight")
-_SINUSOIDAL_KEYS = ("encoder.layer_norm.weight", "decoder.layer_norm.weight", "decoder.embed_positions._float_tensor")
+_PRE_NORM_KEYS = ("encoder.layer_norm.weight", "decoder.layer_norm.weight")
 _ROBERTA_KEYS = ("encoder.lm_head.bias", "encoder.sentence_encoder.embed_tokens.weight")
 _MBART_START = (",", ".", "▁", "s", "▁de")
 _M2M_FILLERS = ("madeupwordforbt", *(f"madeupword{n:04d}" for n in range(7)))
@@ -64,12 +64,12 @@ FAMILIES = (
     ),
     Family(
         "m2m-100", 128004, published.M2M_100, "__{}__", (_M2M_FILLERS,),
-        (MULTILINGUAL,), ("transformer_wmt_en_de_big",), _SINUSOIDAL_KEYS,
+        (MULTILINGUAL,), ("transformer_wmt_en_de_big",), _PRE_NORM_KEYS,
         "fairseq issues 4533 and 3147; transformers' tokenizer. The fillers' spelling is unconfirmed",
     ),
     Family(
         "nllb-200", 256001, published.NLLB_200, "__{}__", (DATA_TAGS,),
-        (MULTILINGUAL,), ("transformer",), _SINUSOIDAL_KEYS[:2],
+        (MULTILINGUAL,), ("transformer",), _PRE_NORM_KEYS,
         "fairseq issue 4557; its nllb branch", ("an", "▁n", "▁m"),
     ),
     # The cnn and xsum releases have no <mask>.

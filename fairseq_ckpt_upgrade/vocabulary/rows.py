@@ -25,7 +25,7 @@ def _keys(vocabulary: Vocabulary, positional: bool) -> Iterator[Any]:
     for row in range(vocabulary.word_count):
         yield row if positional or vocabulary.words is None or row < len(SPECIALS) else vocabulary.words[row]
     yield from (("language", code) for code in vocabulary.codes)
-    yield from vocabulary.tail
+    yield from (f"filler {index}" if is_filler(symbol) else symbol for index, symbol in enumerate(vocabulary.tail))
 
 
 @dataclass(frozen=True)

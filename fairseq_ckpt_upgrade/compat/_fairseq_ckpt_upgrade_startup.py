@@ -1,0 +1,87 @@
+"""Start-up hook: what must happen before fairseq reads `--user-dir`.
+
+setup.py installs a copy of this file as a top-level module, which a .pth file imports. It does nothing until
+fairseq or hydra is imported. FAIRSEQ_CKPT_UPGRADE_STARTUP=0 turns it off. It imports nothing of the package.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False  # importing typing would slow every start of Python
+if TYPE_CHECKING:
+    from typing import Any
+
+_PACKAGE = "fairseq_ckpt_upgrade"
+
+
+def _allow_dataclass_defaults() -> None:
+    """Python 3.11 refuses an unhashable default, and fairseq and hydra use dataclass instances as defaults."""
+    import dataclasses
+
+    original = dataclasses._get_field  # type: ignore[attr-defined]
+    if sys.version_info < (3, 11) or hasattr(original, _PACKAGE):
+        return
+
+    def get_field(cls: type, name: str, *arguments: "Any", **keywords: "Any") -> "Any":
+        default = getattr(cls, name, None)
+        kind = type(default.default if isinstance(default, dataclasses.Field) else default)
+        theirs = any(base.__module__.partition(".")[0] in ("fairseq", "hydra") for base in cls.__mro__)
+        if not (theirs and dataclasses.is_dataclass(kind) and kind.__hash__ is None):
+            return original(cls, name, *arguments, **keywords)
+        kind.__hash__ = object.__hash__
+        try:
+            return original(cls, name, *arguments, **keywords)
+        finally:
+            kind.__hash__ = None
+
+    setattr(get_field, _PACKAGE, True)
+    dataclasses._get_field = get_field  # type: ignore[attr-defined]
+
+
+def _resolve_our_name(utils: "Any") -> None:
+    """fairseq looks for a `--user-dir` in three folders, and never on sys.path."""
+    original = utils.import_user_module
+
+    def import_user_module(args: "Any") -> None:
+        value = str(getattr(args, "user_dir", None))
+        named = value == _PACKAGE or (os.path.basename(os.path.normpath(value)) == _PACKAGE and _PACKAGE in sys.modules)
+        if named:
+            __import__(_PACKAGE).install()
+        else:
+            original(args)
+
+    utils.import_user_module = import_user_module
+
+
+class _Watcher:
+    """A finder that finds nothing of its own."""
+
+    fairseq_ckpt_upgrade = True
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name in ("fairseq", "hydra"):
+            _allow_dataclass_defaults()
+        if name != "fairseq.utils":
+            return None
+        from importlib.machinery import PathFinder
+
+        spec: Any = PathFinder.find_spec(name, path)
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: "Any") -> None:
+                execute(module)
+                _resolve_our_name(module)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def watch() -> None:
+    if not any(hasattr(finder, _PACKAGE) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Watcher())
+
+
+def at_start() -> None:
+    if os.environ.get("FAIRSEQ_CKPT_UPGRADE_STARTUP") != "0":
+        watch()

@@ -1,0 +1,122 @@
+"""Distributed and half-precision training on CPUs, so that a job can be rehearsed without GPUs.
+
+The arithmetic and the collectives are the real ones. Only calls that assume a GPU get a stand-in, and only
+in a run that has no GPU or passes --cpu.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fairseq.distributed import utils as distributed_utils
+from fairseq.models import distributed_fairseq_model
+from fairseq.optim import fp16_optimizer
+from fairseq.trainer import Trainer
+
+from ..errors import UpgradeError
+from .patching import Overlay, swapped, wrap
+
+_requested = False
+
+
+def note_configuration(cfg: Any) -> None:
+    global _requested
+    _requested = bool(cfg.common.cpu)
+
+
+def in_use() -> bool:
+    return _requested or not torch.cuda.is_available()
+
+
+class _Stream:
+    """A CPU does one thing after another, so there is nothing to wait for."""
+
+    def wait_stream(self, other: Any) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+def _reduce_scatter(output: torch.Tensor, inputs: list[torch.Tensor], group: Any = None) -> None:
+    """gloo has none of its own in older torch releases."""
+    stacked = torch.stack(inputs)
+    dist.all_reduce(stacked, group=group)
+    output.copy_(stacked[dist.get_rank(group)])
+
+
+@functools.lru_cache(maxsize=None)
+def prepare_fairscale() -> None:
+    from fairscale.nn.data_parallel import fully_sharded_data_parallel as fsdp
+
+    stream = _Stream()
+    cuda = Overlay(
+        torch.cuda,
+        is_available=lambda: True,
+        synchronize=stream.synchronize,
+        Stream=lambda: stream,
+        current_stream=lambda: stream,
+        stream=contextlib.nullcontext,
+    )
+    fsdp.torch = Overlay(torch, cuda=cuda)
+    bucketer: Any = sys.modules[fsdp.ReduceScatterBucketer.__module__]
+    fsdp.enable_nccl_base_collectives = bucketer.enable_nccl_base_collectives = False
+    bucketer.dist = Overlay(dist, reduce_scatter=_reduce_scatter)
+
+    # On a CPU tensor the original can only raise.
+    record_stream = torch.Tensor.record_stream
+    torch.Tensor.record_stream = lambda tensor, s: None if s is stream else record_stream(tensor, s)  # type: ignore[assignment,method-assign]
+
+
+@contextlib.contextmanager
+def launching(cfg: Any) -> Iterator[None]:
+    """fairseq starts a worker for each GPU, so without any it starts none and reports success."""
+    note_configuration(cfg)
+    settings = cfg.distributed_training
+    if not in_use() or cfg.common.tpu:
+        yield
+        return
+    cuda = Overlay(torch.cuda, is_available=lambda: False, device_count=lambda: settings.distributed_world_size)
+    with swapped(distributed_utils, "torch", Overlay(distributed_utils.torch, cuda=cuda)):
+        if settings.distributed_init_method is None:
+            distributed_utils.infer_init_method(settings)
+        if settings.distributed_init_method is not None and settings.distributed_backend == "nccl":
+            raise UpgradeError("this run has no GPU, which NCCL needs. Pass --cpu --distributed-backend gloo.")
+        yield
+
+
+@functools.lru_cache(maxsize=None)
+def _prepare_fairseq() -> None:
+    # Flat float32 parameters are kept by device index, which is None for a CPU tensor.
+    fp16_optimizer.torch = Overlay(torch, cuda=Overlay(torch.cuda, current_device=lambda: None))
+
+    @wrap(distributed_fairseq_model, "DistributedDataParallel", ["module"])
+    def without_device_ids(original: Any, **keywords: Any) -> Any:
+        return original(**{**keywords, "device_ids": None, "output_device": None})
+
+    @wrap(distributed_utils, "all_gather_list", ["data", "group", "max_size"])
+    def with_cpu_buffers(original: Any, data: Any, group: Any = None, max_size: int = 16384) -> Any:
+        # The function finds its buffers on its own global name.
+        function = distributed_utils.all_gather_list
+        function._buffer = torch.zeros(max_size * distributed_utils.get_global_world_size(), dtype=torch.uint8)
+        function._cpu_buffer = torch.zeros(max_size, dtype=torch.uint8)
+        return original(data, group, max_size)
+
+    @wrap(Trainer, "train_step", ["self"])
+    def without_moving_norms(original: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
+        with contextlib.nullcontext() if self.cuda else swapped(torch.Tensor, "cuda", lambda tensor: tensor):
+            return original(self, *arguments, **keywords)
+
+
+def apply() -> None:
+    @wrap(Trainer, "__init__", ["self", "cfg"])
+    def construct(original: Any, self: Any, *arguments: Any, **keywords: Any) -> None:
+        original(self, *arguments, **keywords)
+        if self.device.type == "cpu":
+            _prepare_fairseq()

@@ -1,0 +1,100 @@
+"""What fairseq's FSDP wrapper needs to work with today's fairscale."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+import types
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fairscale.nn.data_parallel import fully_sharded_data_parallel as fairscale_fsdp
+from fairseq.distributed.fully_sharded_data_parallel import FullyShardedDataParallel
+
+from . import cpu
+from .patching import wrap
+
+
+class _LoneGroup:
+    """The process group of a job that has none."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank, self._size = rank, size
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+
+def apply() -> None:
+    _supply_lone_group()
+    _fix_construction()
+    _gather_any_optimizer_state()
+
+
+def _supply_lone_group() -> None:
+    """At world size 1 fairseq imports a stand-in group from a test module that fairscale dropped in 0.4.7."""
+    if importlib.util.find_spec("fairscale.utils") is None:
+        sys.modules["fairscale.utils"] = types.ModuleType("fairscale.utils")
+    testing = sys.modules.setdefault("fairscale.utils.testing", types.ModuleType("fairscale.utils.testing"))
+    vars(testing).setdefault("DummyProcessGroup", _LoneGroup)
+
+
+def _fix_construction() -> None:
+    @wrap(FullyShardedDataParallel, "__init__", ["self"])
+    def construct(original: Any, self: Any, module: torch.nn.Module, *arguments: Any, **keywords: Any) -> None:
+        if not dist.is_initialized() and hasattr(fairscale_fsdp, "ProcessGroupName"):  # it would ask for a second group
+            keywords.setdefault("process_group_reduce_scatter", fairscale_fsdp.ProcessGroupName.default)
+        if keywords.get("compute_dtype") is torch.float16 and keywords.get("mixed_precision") is False:
+            module.half()  # --memory-efficient-fp16: fairseq casts after wrapping, which 0.4.10 refuses
+        if cpu.in_use():
+            cpu.prepare_fairscale()
+            keywords.setdefault("compute_device", torch.device("cpu"))
+        original(self, module, *arguments, **keywords)
+
+
+def _gather_any_optimizer_state() -> None:
+    """fairscale can't consolidate on one rank, with unflattened or frozen parameters, or with a criterion's."""
+
+    @wrap(FullyShardedDataParallel, "gather_full_optim_state_dict", ["self", "optim"])
+    def gather(original: Any, self: Any, optim: Any, **keywords: Any) -> dict[str, Any] | None:
+        units = [unit for unit in self.modules() if isinstance(unit, FullyShardedDataParallel) and unit.params]
+        unit_of = {parameter: index for index, unit in enumerate(units) for parameter in unit.params}
+        parameters = list(optim.params)
+        stored = optim.state_dict()
+        numbers_only = all(not torch.is_tensor(v) or v.dim() for entry in stored["state"].values() for v in entry.values())
+        if self.world_size > 1 and self.flatten_parameters and numbers_only and len(parameters) == len(unit_of) and all(p in unit_of for p in parameters):
+            return original(self, optim, **keywords)  # type: ignore[no-any-return]
+        entries: list[dict[str, Any]] = []
+        owners: list[int | None] = []
+        for index, parameter in enumerate(parameters):
+            entry = stored["state"].get(index, {})
+            shapes = getattr(parameter, "_param_shapes", None) or [getattr(parameter, "_orig_size", parameter.shape)]
+            parts = {key: _gathered(self, value, shapes, parameter in unit_of) for key, value in entry.items()}
+            entries += [{key: values[member] for key, values in parts.items()} for member in range(len(shapes))]
+            owners += [unit_of.get(parameter) if entry else None] * len(shapes)
+        consolidated = {
+            **stored,
+            "state": {index: entry for index, entry in enumerate(entries) if entry},
+            "param_groups": [{**stored["param_groups"][0], "params": list(range(len(entries)))}],
+            "param_id_map": dict(enumerate(owners)),
+            "uncollected_local_ids": [],
+        }
+        return consolidated if self.rank == 0 else None
+
+
+def _gathered(root: Any, value: Any, shapes: list[torch.Size], sharded: bool) -> list[Any]:
+    """One value for each member of a parameter. Only rank 0 keeps the tensors."""
+    if not torch.is_tensor(value) or not value.dim():
+        return [value.item() if torch.is_tensor(value) else value] * len(shapes)
+    if sharded and root.world_size > 1:
+        pieces = [torch.empty_like(value, device=root.compute_device) for _ in range(root.world_size)]
+        dist.all_gather(pieces, value.to(root.compute_device), group=root.process_group)
+        if root.rank != 0:
+            return [None] * len(shapes)
+        value = torch.cat([piece.cpu() for piece in pieces])
+    sizes = [shape.numel() for shape in shapes]
+    return [part.view(shape) for part, shape in zip(value.reshape(-1)[: sum(sizes)].split(sizes), shapes)]

@@ -1,0 +1,163 @@
+"""Fits a checkpoint to a target. Every problem is found before a byte moves."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from .. import hooks
+from ..checkpoint import Checkpoint, duplicates, is_bookkeeping
+from ..checkpoint.symbols import Vocabulary
+from ..checkpoint.tensors import LazyTensor, Origin, Weights
+from ..checkpoint.ties import regrouped, shared_storage
+from ..errors import UpgradeError
+from ..options import Options
+from ..report import Report, fold
+from ..vocabulary import matrices
+from . import edits
+from .draft import Draft, Request
+from .fit import fit
+from .rows import match_rows
+from .state import follow_averages, follow_optimizer
+from .target import Target
+
+
+@dataclass
+class Plan:
+    # Under the target's names. What it lacks keeps the model's own initialisation.
+    result: Checkpoint
+    report: Report
+    vocabularies: dict[str, Vocabulary]
+    # The file that each side's old words were read from.
+    dictionaries: dict[str, str]
+
+
+def unconvertible(checkpoint: Checkpoint) -> str | None:
+    names = checkpoint.weights
+    if any(re.match(r"(en|de)coder\.model\.partitions\.|model\.partitions\.", name) for name in names):
+        return "it is a pipeline-parallel checkpoint, such as M2M-100 12B, which we don't convert. Use fairseq's --pipeline-model-parallel, or a smaller model."
+    if any(".moe_layer." in name for name in names) or checkpoint.settings.get("moe_expert_count"):
+        return "it is part of a mixture-of-experts model, such as NLLB-200 54B, which we don't convert. Use fairseq's nllb branch, or a dense model."
+    return None
+
+
+def _with_origins(checkpoint: Checkpoint) -> Weights:
+    """Label each tensor with its name. Tied names get one label, if their values really are equal."""
+    weights: Weights = {name: Origin(name, tensor).whole() for name, tensor in checkpoint.weights.items()}
+    for alias, name in checkpoint.ties.items():
+        first, second = checkpoint.weights[name], checkpoint.weights[alias]
+        if first != second:
+            from ..checkpoint.arrays import largest_difference
+
+            if first.shape != second.shape or largest_difference(first, second, stop_early=True):
+                continue
+        weights[alias] = weights[name]
+    return weights
+
+
+def _record(draft: Draft, rule: str, weights: Weights, attachments: dict[str, Any]) -> None:
+    before = draft.weights
+    touched = [name for name in before if weights.get(name) != before[name]] + [name for name in weights if name not in before]
+    touched += [name for name in draft.attachments if name not in attachments]
+    if touched := [name for name in touched if not is_bookkeeping(name)]:
+        draft.report.rules[rule] = touched
+    draft.weights, draft.attachments = weights, attachments
+
+
+def _run_registered(draft: Draft) -> None:
+    def call(hook: hooks.Registered, state_dict: dict[str, Any]) -> None:
+        for prefix in hook.prefixes(list(state_dict)):
+            returned = hook.function(state_dict, prefix)
+            if isinstance(returned, dict) and returned is not state_dict:
+                state_dict.clear()
+                state_dict.update(returned)
+
+    for name, hook in hooks.REGISTERED.items():
+        from ..hooks.torch_adapter import run_hook
+
+        _record(draft, name, *run_hook(f"the hook {name}", functools.partial(call, hook), draft.weights, draft.attachments))
+
+
+def _upgrade(draft: Draft) -> None:
+    """Built-in rules, the user's edits and hooks, then rows by symbol."""
+    target = draft.request.target
+    wanted = None if target is None or draft.options.rename else target.tensors
+    draft.weights, draft.report.rules = hooks.apply_built_in(draft.weights, hooks.Context(draft.checkpoint.settings, wanted))
+    upgraded = dict(draft.weights)
+    edits.skip(draft)
+    edits.rename(draft)
+    _run_registered(draft)
+    edits.keep_layers(draft)
+    edits.resize_positions(draft)
+    unmoved = {name for name, tensor in draft.weights.items() if upgraded.get(name) == tensor}
+    match_rows(draft, {tensor: matrices.side_of(name) for name, tensor in reversed(upgraded.items())}, unmoved, set(upgraded))
+
+
+def _fit_to_model(draft: Draft, target: Target) -> Weights:
+    as_read = draft.weights
+    if target.own_methods is not None:
+        try:
+            _record(draft, "the model's own methods", *target.own_methods(as_read, draft.attachments))
+        except UpgradeError as error:
+            draft.refuse(error)
+        remaining = {run.source for tensor in draft.weights.values() for run in tensor.runs}
+        draft.report.unused += [n for n, t in as_read.items() if n not in draft.weights and not is_bookkeeping(n) and t.runs and t.runs[0].source not in remaining]
+    return fit(draft, target, as_read)
+
+
+def _criterion(draft: Draft, target: Target) -> Weights:
+    stored: Weights = draft.checkpoint.envelope.get("criterion") or {}
+    if wrong := [name for name, spec in target.criterion.items() if name not in stored or stored[name].shape != spec.shape]:
+        if draft.request.keep_optimizer:
+            draft.problems.append(f"the criterion has {fold(wrong)}, which the file lacks in that shape. Start it anew with {draft.request.without_optimizer}.")
+        draft.report.new += [f"criterion.{name}" for name in wrong]
+    return {name: stored[name] for name in target.criterion if name not in wrong}
+
+
+def with_duplicates(weights: Weights, names: list[str], stale: Weights) -> Weights:
+    """Add the 0.12.2 duplicates that `names` has. Nothing reads them, so stale ones serve as well as rebuilt ones."""
+    complete = dict(weights)
+    for name in names:
+        if name not in weights and (sources := duplicates.copied_from(name, weights)):
+            rebuilt = duplicates.rebuild(sources, weights)
+            complete[name] = stale[name] if name in stale and stale[name].shape == rebuilt.shape else rebuilt
+    return complete
+
+
+def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Plan:
+    """Raises UpgradeError with every problem."""
+    if reason := unconvertible(checkpoint):
+        raise UpgradeError(reason, path=checkpoint.path)
+    form = f"{checkpoint.shard_count} {checkpoint.form}" if checkpoint.shard_count else checkpoint.form
+    report = Report(checkpoint.path, form, request.action, warnings=list(checkpoint.warnings))
+    draft = Draft(checkpoint, options, request, report, _with_origins(checkpoint), dict(checkpoint.attachments))
+    target = request.target
+    result = dataclasses.replace(checkpoint, optimizer=None, averages={})
+    try:
+        _upgrade(draft)
+        weights = draft.weights if target is None else _fit_to_model(draft, target)
+    except UpgradeError as error:
+        draft.refuse(error)
+        raise UpgradeError(*draft.problems, path=checkpoint.path) from error
+    if target is None:
+        result.ties = regrouped(shared_storage({n: t for n, t in weights.items() if not is_bookkeeping(n)}))
+        result.attachments = draft.attachments
+    else:
+        result.ties, result.layout, result.attachments = dict(target.ties), target.layout, {}
+        result.envelope = {**checkpoint.envelope, "criterion": _criterion(draft, target) or None}
+    if request.keep_optimizer and not draft.problems:
+        try:
+            result.optimizer = follow_optimizer(draft, weights, result.ties)
+        except UpgradeError as error:
+            draft.refuse(error, f" To go on without optimizer state, pass {request.without_optimizer}.")
+    if draft.problems:
+        raise UpgradeError(*draft.problems, path=checkpoint.path)
+    if request.keep_averages:
+        result.averages = follow_averages(draft, weights)
+    report.loaded = sum(not is_bookkeeping(name) for name in weights)
+    resolve = functools.lru_cache(maxsize=None)(LazyTensor.resolved)
+    result.weights = {name: resolve(tensor) for name, tensor in weights.items()}
+    return Plan(result, report, draft.vocabularies, draft.dictionaries)

@@ -1,0 +1,65 @@
+"""A plan while it is being made."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Callable
+
+from ..checkpoint import Checkpoint
+from ..checkpoint.symbols import Vocabulary
+from ..checkpoint.tensors import Weights
+from ..errors import UpgradeError
+from ..options import Options
+from ..report import Report
+from .target import Target
+
+
+@dataclass
+class Request:
+    # load, finetune, resume, decode or convert.
+    action: str
+    target: Target | None = None
+    keep_optimizer: bool = False
+    keep_averages: bool = False
+    # The flag that goes on without optimizer state.
+    without_optimizer: str = "--reset-optimizer"
+    # Whether the run that asks also saved the file, so that what it asks of a pretrained file is done already.
+    own_save: bool = False
+    # Without a model: each side's new vocabulary given its old one, and the new words where they are known.
+    revise: Callable[[str, Vocabulary], Vocabulary] | None = None
+    new_words: Callable[[str], Vocabulary | None] = lambda side: None
+    # Language lists that describe the result, and so say nothing about the file.
+    target_lists: tuple[str, ...] = ()
+
+
+@dataclass
+class Draft:
+    checkpoint: Checkpoint
+    options: Options
+    request: Request
+    report: Report
+    weights: Weights
+    attachments: dict[str, Any]
+    problems: list[str] = field(default_factory=list)
+    # Names that a problem has been raised about, so that no second message repeats it.
+    explained: set[str] = field(default_factory=set)
+    skipped: set[str] = field(default_factory=set)
+    vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
+    # The file that each side's words were read from.
+    dictionaries: dict[str, str] = field(default_factory=dict)
+
+    def refuse(self, error: UpgradeError, suffix: str = "") -> None:
+        where = f"{error.path}: " if error.path and error.path != self.checkpoint.path else ""
+        self.problems += [text for problem in error.problems if (text := where + problem + suffix) not in self.problems]
+
+    def matching(self, option: str, names: Iterable[str]) -> set[str]:
+        """The names that an option's globs match. A glob that matches none gets a warning."""
+        candidates, found = list(names), set()
+        for glob in getattr(self.options, option):
+            matches = [name for name in candidates if fnmatch.fnmatchcase(name, glob)]
+            if not matches:
+                self.report.warnings.append(f"{self.options.flag(option)} {glob} matches nothing.")
+            found.update(matches)
+        return found

@@ -1,0 +1,151 @@
+"""The fairseq flags that build a file's model, from its shapes, ties and stored settings."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any, Dict
+
+from ..checkpoint.repair import todays_architecture, todays_task
+from ..checkpoint.symbols import Vocabulary
+from ..errors import printable
+from ..vocabulary import tasks
+from .edits import POSITION_OFFSET
+
+# By setting name. True is a flag without a value, and False is its absence.
+Flags = Dict[str, Any]
+Shapes = Mapping[str, "tuple[int, ...]"]
+
+SHAPELESS = (
+    "activation_fn",
+    "encoder_attention_heads",
+    "decoder_attention_heads",
+    "encoder_normalize_before",
+    "decoder_normalize_before",
+    "no_scale_embedding",
+)
+_COPIED = (
+    "adaptive_input",
+    "adaptive_input_cutoff",
+    "adaptive_input_factor",
+    "adaptive_softmax_cutoff",
+    "adaptive_softmax_factor",
+    "tie_adaptive_weights",
+    "tie_adaptive_proj",
+    "no_token_positional_embeddings",
+    "no_cross_attention",
+    "cross_self_attention",
+)
+_ROBERTA = "encoder.sentence_encoder."
+
+
+def _stack(shapes: Shapes, prefix: str, stack: str, settings: Mapping[str, Any]) -> Flags:
+    layers = {match[1] for name in shapes if (match := re.match(rf"{re.escape(prefix)}layers\.(\d+)\.", name))}
+    feed_forward = shapes.get(f"{prefix}layers.0.fc1.weight", ())
+    if len(feed_forward) != 2:
+        return {}
+    final_norm = f"{prefix}layer_norm.weight" in shapes
+    found = {
+        f"{stack}_layers": len(layers),
+        f"{stack}_embed_dim": feed_forward[1],
+        f"{stack}_ffn_embed_dim": feed_forward[0],
+        f"{stack}_attention_heads": settings.get(f"{stack}_attention_heads"),
+        f"{stack}_normalize_before": final_norm or bool(settings.get(f"{stack}_normalize_before")),
+    }
+    if stack == "decoder":
+        found["no_decoder_final_norm"] = found["decoder_normalize_before"] and not final_norm
+    positions = shapes.get(f"{prefix}embed_positions.weight")
+    length = "max_positions" if prefix == _ROBERTA else "max_source_positions" if stack == "encoder" else "max_target_positions"
+    if positions:
+        found[length] = positions[0] - POSITION_OFFSET
+    if prefix != _ROBERTA:
+        found[f"{stack}_learned_pos"] = positions is not None
+        found["layernorm_embedding"] = f"{prefix}layernorm_embedding.weight" in shapes
+    return found
+
+
+def model_flags(shapes: Shapes, ties: Mapping[str, str], settings: Mapping[str, Any]) -> Flags:
+    def tied(first: str, second: str) -> bool:
+        return first in shapes and second in shapes and ties.get(first, first) == ties.get(second, second)
+
+    if "encoder.lm_head.bias" in shapes:
+        found = _stack(shapes, _ROBERTA, "encoder", settings)
+        found["untie_weights_roberta"] = not tied("encoder.lm_head.weight", f"{_ROBERTA}embed_tokens.weight")
+        return {**found, "activation_fn": settings.get("activation_fn")}
+    found = {**_stack(shapes, "encoder.", "encoder", settings), **_stack(shapes, "decoder.", "decoder", settings)}
+    if "decoder_layers" in found:
+        if "encoder_layers" in found:
+            found["share_all_embeddings"] = tied("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+        else:
+            found["decoder_input_dim"] = shapes.get("decoder.embed_tokens.weight", (settings.get("decoder_input_dim"),))[-1]
+        found["decoder_output_dim"] = shapes.get("decoder.output_projection.weight", (settings.get("decoder_output_dim"),))[-1]
+        found["share_decoder_input_output_embed"] = tied("decoder.embed_tokens.weight", "decoder.output_projection.weight")
+    if found:
+        found.update({key: settings.get(key) for key in ("activation_fn", "no_scale_embedding")})
+        adaptive = settings.get("adaptive_input") or settings.get("adaptive_softmax_cutoff")
+        found.update({key: settings[key] for key in _COPIED if settings.get(key) and (adaptive or "adaptive" not in key)})
+    return found
+
+
+def architecture(shapes: Shapes, settings: Mapping[str, Any]) -> str:
+    stored = todays_architecture(settings.get("arch"))
+    if stored:
+        # No flag can turn the embedding scale back on, so the architecture must.
+        return "m" + stored if stored.startswith("bart_") and settings.get("no_scale_embedding") is False else stored
+    if "encoder.lm_head.bias" in shapes:
+        return "roberta"
+    return "transformer" if any(name.startswith("encoder.") for name in shapes) else "transformer_lm"
+
+
+def task_flags(settings: Mapping[str, Any], vocabulary: Vocabulary | None) -> Flags:
+    """The task that gives the file's rows and places its language tokens."""
+    task = todays_task(settings.get("task"))
+    found: Flags = {"task": task}
+    codes = [code for code in (vocabulary.codes if vocabulary else tasks.listed(settings.get("langs"))) if not code.endswith(("_dae", "_mined"))]
+    appended = tasks.appended_by(settings)
+    if appended and appended.has_languages and task != "multilingual_translation":
+        found["langs"] = ",".join(codes) or None
+    if task == "multilingual_denoising":
+        found["add_lang_token"] = bool(codes)
+    if task in (tasks.MULTILINGUAL, "multilingual_translation"):
+        found["lang_pairs"] = ",".join(tasks.listed(settings.get("lang_pairs"))) or None
+        found.update({key: settings.get(key) for key in ("encoder_langtok", "decoder_langtok")})
+    if task == tasks.MULTILINGUAL:
+        found["lang_tok_style"] = settings.get("lang_tok_style")
+    if task in ("translation", "translation_from_pretrained_bart"):
+        found.update({key: settings.get(key) for key in ("source_lang", "target_lang")})
+    if task in ("language_modeling", "masked_lm", "denoising", "multilingual_denoising"):
+        found["tokens_per_sample"] = settings.get("tokens_per_sample")
+    return found
+
+
+def flag_name(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def command_line(flags: Flags) -> str:
+    """Safe to paste into a shell, whatever a file stored. A value can't pose as another flag either."""
+    words = []
+    for key, value in flags.items():
+        if value is True:
+            words.append(flag_name(key))
+        elif value is not None and value is not False:
+            text = printable(value)
+            words.append(flag_name(key) + ("=" if text.startswith("-") else " ") + shlex.quote(text))
+    return " ".join(words)
+
+
+def differences(file: Flags, model: Flags) -> Flags:
+    """The file's value of each flag that both have and that differs."""
+    return {key: value for key, value in file.items() if value is not None and model.get(key) is not None and model[key] != value}
+
+
+def advice(differing: Flags, model: Flags) -> str:
+    def show(value: Any) -> str:
+        return "on" if value is True else "off" if value is False else str(value)
+
+    told = "; ".join(f"{flag_name(key)} is {show(value)} in the file and {show(model[key])} here" for key, value in differing.items())
+    add, drop = command_line(differing), " ".join(flag_name(key) for key, value in differing.items() if value is False)
+    fixes = [*([f"Leave out {drop}, or choose an --arch without that."] if drop else []), *([f"Pass: {add}"] if add else [])]
+    return f"{told}. {' '.join(fixes)}"

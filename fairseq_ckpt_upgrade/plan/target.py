@@ -1,0 +1,72 @@
+"""What a checkpoint is fitted to, with nothing of torch or fairseq in it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Callable, NamedTuple
+
+from ..checkpoint import CRITERION_PREFIX
+from ..checkpoint.symbols import Vocabulary
+from ..checkpoint.tensors import LazyTensor, Source, Weights
+from ..layout import Holder, Layout, Member
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    # False for buffers and frozen parameters.
+    trainable: bool
+
+
+class Initial(Source):
+    """The model's own initial value of `name`, fetched only if somebody reads it."""
+
+    def __init__(self, name: str, fetch: Callable[[], LazyTensor]) -> None:
+        self.name, self._fetch = name, fetch
+        self._value: LazyTensor | None = None
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._value = self._value or self._fetch()
+        size = self._value.itemsize
+        self._value.elements(offset // size, (offset + len(buffer)) // size).read_into(buffer)
+
+
+@dataclass
+class OptimizerTarget:
+    # As `--optimizer` names it, and the classes that fairseq records. None where they aren't known.
+    kind: str | None = None
+    criterion_class: str | None = None
+    # Whether one float32 vector stands for all parameters, as under `--fp16`.
+    flat: bool = False
+    world_size: int = 1
+    # The optimizer's own parameters, where it exists already.
+    holders: list[Holder] | None = None
+
+
+@dataclass
+class Target:
+    tensors: dict[str, Spec]
+    ties: dict[str, str] = field(default_factory=dict)
+    layout: Layout | None = None
+    vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    criterion: dict[str, Spec] = field(default_factory=dict)
+    optimizer: OptimizerTarget | None = None
+    # Runs the model's own upgrade methods. They may change `tensors` and `ties`.
+    own_methods: Callable[[Weights, dict[str, Any]], tuple[Weights, dict[str, Any]]] | None = None
+
+    def first_name(self, name: str) -> str:
+        return self.ties.get(name, name)
+
+    def optimizer_holders(self) -> list[Holder]:
+        """The optimizer's parameters as `Trainer` lists them: the model's trainable ones, then the criterion's."""
+        if self.optimizer and self.optimizer.holders is not None:
+            return self.optimizer.holders
+        criterion = [Member(CRITERION_PREFIX + name, spec.shape) for name, spec in self.criterion.items() if spec.trainable]
+        if self.layout is not None:
+            trainable = [holder for holder in self.layout.holders if self.tensors[holder.members[0].name].trainable]
+            return trainable + [Holder.single(*member) for member in criterion]
+        members = [Member(name, spec.shape) for name, spec in self.tensors.items() if spec.trainable and name not in self.ties]
+        if self.optimizer and self.optimizer.flat:
+            return [Holder("the flat float32 parameter", (*members, *criterion), flattened=True)]
+        return [Holder.single(*member) for member in members + criterion]
