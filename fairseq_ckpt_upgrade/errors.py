@@ -15,6 +15,8 @@ class UpgradeError(Exception):
         super().__init__(*problems)
         self.problems = problems
         self.path = path
+        # Whether every rank of the job is raising it now.
+        self._on_all_ranks = False
 
     def __str__(self) -> str:
         lines = [printable(problem) for problem in self.problems]

@@ -74,8 +74,8 @@ class Options:
         return result
 
     def for_own_save(self) -> Options:
-        """Options describe the pretrained file. A requeued job passes them again, and they must do nothing."""
-        return Options(report=self.report, prefix=self.prefix)
+        """These describe the pretrained file. A requeued job passes them again, and they must do nothing."""
+        return dataclasses.replace(self, from_dict=(), from_langs=None, skip=(), rename=())
 
 
 def add_arguments(parser: argparse.ArgumentParser, prefix: str) -> None:

@@ -66,6 +66,7 @@ class Checkpoint:
     # The open files behind the tensors, and what the reader has to say about them.
     files: list[Any] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -11,14 +12,14 @@ from .dtypes import DTYPES
 from .tensors import LazyTensor, Source, concatenate
 
 
-class _Derived(Source):
+class Derived(Source):
     base: LazyTensor
 
     def inputs(self) -> Sequence[LazyTensor]:
         return [self.base]
 
 
-class Strided(_Derived):
+class Strided(Derived):
     """A view that isn't contiguous. It is gathered whole, and only the latest one is kept."""
 
     def __init__(self, base: LazyTensor, shape: Sequence[int], strides: Sequence[int]) -> None:
@@ -51,7 +52,20 @@ def as_strided(base: LazyTensor, shape: Sequence[int], strides: Sequence[int], o
     return LazyTensor.over(Strided(span, shape, strides), base.dtype, shape)
 
 
-class Cast(_Derived):
+def box(tensor: LazyTensor, offsets: Sequence[int], sizes: Sequence[int]) -> LazyTensor:
+    """`sizes` elements along each axis, from `offsets` on."""
+    cut = [axis for axis, size in enumerate(sizes) if size != tensor.shape[axis]]
+    if not cut or not all(sizes):
+        return LazyTensor.zeros(tensor.dtype, sizes) if cut else tensor
+    strides = [math.prod(tensor.shape[axis + 1 :]) for axis in range(len(sizes))]
+    first = sum(offset * stride for offset, stride in zip(offsets, strides))
+    indices = itertools.product(*map(range, sizes[: cut[-1]]))
+    starts = (first + sum(i * stride for i, stride in zip(index, strides)) for index in indices)
+    length = sizes[cut[-1]] * strides[cut[-1]]
+    return concatenate([tensor.elements(start, start + length) for start in starts], sizes)
+
+
+class Cast(Derived):
     def __init__(self, base: LazyTensor, dtype: str, name: str) -> None:
         self.base, self.dtype, self.name = base, dtype, name
 

@@ -10,6 +10,15 @@ from .shards import Disk, is_shard, ranks_among, read_set
 from .torch_reader import blaming
 
 
+def exists(path: str, disk: Disk | None = None) -> bool:
+    names = (disk or Disk()).names_in(os.path.dirname(path))
+    return os.path.exists(path) or os.path.basename(path) in names or bool(ranks_among(path, names))
+
+
+def is_torch_file(path: str) -> bool:
+    return os.path.isfile(path) and not path.endswith((".safetensors", ".json"))
+
+
 def read_checkpoint(path: str, disk: Disk | None = None) -> Checkpoint:
     """Open any form, reading no more tensor data than a few numbers and samples."""
     disk = disk or Disk()

@@ -57,7 +57,7 @@ def _local_keys(weights: Weights, checkpoint: Checkpoint, layout: Layout) -> tup
     first = {checkpoint.ties.get(name, name): name for name in members}
     aliases = {name: first[root] for name in weights if name not in members and (root := checkpoint.ties.get(name, name)) in first}
     if not layout.flattened:
-        cut.update({alias: cut[name] for alias, name in aliases.items()})
+        cut = {name: cut[aliases.get(name, name)] for name in weights if name in cut or name in aliases}
     return cut, {name: tensor for name, tensor in weights.items() if name not in members and name not in aliases}
 
 

@@ -78,6 +78,10 @@ class InputFile:
                     self._identity, self._absolute = local._identity, local._absolute
             except (OSError, UpgradeError):
                 pass
+        return self.is_attached
+
+    @property
+    def is_attached(self) -> bool:
         return self._identity is not None
 
     def _descriptor(self) -> _Descriptor:
@@ -122,6 +126,11 @@ class Region(Source):
         checked, crc = self._checked
         if self.crc is not None and offset <= checked < offset + len(buffer):
             self._checked = (offset + len(buffer), zlib.crc32(buffer[checked - offset :], crc))
+
+    @property
+    def checked(self) -> int:
+        """Bytes that the checksum has seen."""
+        return self._checked[0]
 
     def verify(self) -> None:
         """Read what the checksum hasn't seen yet, and compare."""

@@ -91,7 +91,7 @@ def _candidates(checkpoint: Checkpoint, entry_count: int, left_out: Collection[s
     criterion = _parameters(criterion_weights, left_out, CRITERION_PREFIX)
     singles = [Holder.single(*member) for member in criterion]
     if checkpoint.layout is not None:
-        holders = checkpoint.layout.holders
+        holders = checkpoint.layout.in_optimizer_order(checkpoint.weights)
         return [[holder for holder in holders if any(m.name not in left_out for m in holder.members)] + singles]
     _check_key_order(list(checkpoint.weights))
     orders = [

@@ -165,7 +165,7 @@ def _join(parts: Sequence[Weights], checkpoint: Checkpoint, layout: Layout) -> W
     for name, tensor in parts[0].items():
         if name not in keys and name not in weights:
             weights[name] = _unlisted(name, tensor, parts[0], weights, layout) if len(parts) > 1 else tensor
-    return weights
+    return weights if layout.flattened else {name: weights[name] for name in (*parts[0], *weights)}
 
 
 def _unlisted(name: str, tensor: LazyTensor, local: Weights, weights: Weights, layout: Layout) -> LazyTensor:

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import pickle
-import struct
-from argparse import Namespace
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, BinaryIO, Callable, NamedTuple

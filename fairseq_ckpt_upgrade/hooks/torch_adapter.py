@@ -5,6 +5,7 @@ Renaming and taking views reads nothing and keeps each piece's origin. Any other
 
 from __future__ import annotations
 
+import importlib
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any, Callable
@@ -12,6 +13,7 @@ from typing import Any, Callable
 import torch
 from torch.utils._pytree import tree_map
 
+from ..checkpoint.objects import Scalar, Size, StoredDictionary
 from ..checkpoint.tensors import Computed, LazyTensor, Weights
 from ..checkpoint.views import as_strided
 from ..errors import UpgradeError
@@ -35,6 +37,26 @@ def to_torch(lazy: LazyTensor) -> torch.Tensor:
 
 def from_torch(tensor: torch.Tensor) -> LazyTensor:
     return LazyTensor.over(Computed(lambda: bytes_of(tensor.cpu().contiguous())), dtype_name(tensor), tensor.shape)
+
+
+def as_loaded(value: Any, made: dict[LazyTensor, torch.Tensor] | None = None) -> Any:
+    """Nested stored values as `torch.load` would give them."""
+    made = {} if made is None else made
+    if isinstance(value, LazyTensor):
+        if value not in made:
+            made[value] = to_torch(value)
+        return made[value]
+    if isinstance(value, Scalar):
+        return torch.tensor(value.value, dtype=getattr(torch, value.dtype))
+    if isinstance(value, Size):
+        return torch.Size(value)
+    if isinstance(value, StoredDictionary):
+        dictionary = importlib.import_module("fairseq.data").Dictionary()
+        vars(dictionary).update(value.attributes)
+        return dictionary
+    if isinstance(value, dict):
+        return type(value)((key, as_loaded(item, made)) for key, item in value.items())
+    return type(value)(as_loaded(item, made) for item in value) if type(value) in (list, tuple) else value
 
 
 class _Storage:

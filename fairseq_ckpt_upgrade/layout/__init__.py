@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -112,3 +112,10 @@ class Layout:
     @property
     def flattened(self) -> bool:
         return any(holder.flattened for holder in self.holders)
+
+    def in_optimizer_order(self, names: Iterable[str]) -> list[Holder]:
+        """Flat parameters go unit by unit. Unflattened ones keep the model's order, which `names` has."""
+        if self.flattened:
+            return self.holders
+        position = {name: index for index, name in enumerate(names)}
+        return sorted(self.holders, key=lambda holder: position[holder.key])

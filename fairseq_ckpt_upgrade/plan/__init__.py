@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import fnmatch
 import functools
 import re
 from dataclasses import dataclass
@@ -75,7 +76,11 @@ def _run_registered(draft: Draft) -> None:
                 state_dict.clear()
                 state_dict.update(returned)
 
+    applied = draft.checkpoint.provenance.rules if draft.checkpoint.provenance else []
     for name, hook in hooks.REGISTERED.items():
+        if name in applied and "#" not in name:  # a numbered name may be another hook's now
+            draft.report.notes.append(f"The hook {name} has changed this file already, and was not run again.")
+            continue
         from ..hooks.torch_adapter import run_hook
 
         _record(draft, name, *run_hook(f"the hook {name}", functools.partial(call, hook), draft.weights, draft.attachments))
@@ -96,13 +101,27 @@ def _upgrade(draft: Draft) -> None:
     match_rows(draft, {tensor: matrices.side_of(name) for name, tensor in reversed(upgraded.items())}, unmoved, set(upgraded))
 
 
+def _left_to_model(draft: Draft, target: Target) -> list[str]:
+    """Shown to the model's methods as its own values. Without a `version`, they would remove a new final norm."""
+    names = [name for name in target.tensors if name in draft.skipped and name not in draft.weights]
+    for name in target.tensors:
+        if name.endswith(".version"):
+            stack = name[: -len("version")]
+            new_norm = any(fnmatch.fnmatchcase(f"{stack}layer_norm.weight", glob) for glob in draft.options.allow_new)
+            if new_norm or not any(key.startswith(stack) and not is_bookkeeping(key) for key in draft.weights):
+                names.append(name)
+    return names
+
+
 def _fit_to_model(draft: Draft, target: Target) -> Weights:
     as_read = draft.weights
     if target.own_methods is not None:
         try:
-            _record(draft, "the model's own methods", *target.own_methods(as_read, draft.attachments))
+            _record(draft, "the model's own methods", *target.own_methods(as_read, draft.attachments, _left_to_model(draft, target)))
         except UpgradeError as error:
             draft.refuse(error)
+        if target.restructured:
+            draft.report.warnings.append(f"To fit the file, the model's own method added or removed {fold(target.restructured)}.")
         remaining = {run.source for tensor in draft.weights.values() for run in tensor.runs}
         draft.report.unused += [n for n, t in as_read.items() if n not in draft.weights and not is_bookkeeping(n) and t.runs and t.runs[0].source not in remaining]
     return fit(draft, target, as_read)
@@ -132,7 +151,7 @@ def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Pla
     if reason := unconvertible(checkpoint):
         raise UpgradeError(reason, path=checkpoint.path)
     form = f"{checkpoint.shard_count} {checkpoint.form}" if checkpoint.shard_count else checkpoint.form
-    report = Report(checkpoint.path, form, request.action, warnings=list(checkpoint.warnings))
+    report = Report(checkpoint.path, form, request.action, notes=list(checkpoint.notes), warnings=list(checkpoint.warnings))
     draft = Draft(checkpoint, options, request, report, _with_origins(checkpoint), dict(checkpoint.attachments))
     target = request.target
     result = dataclasses.replace(checkpoint, optimizer=None, averages={})

@@ -60,6 +60,11 @@ class Draft:
         for glob in getattr(self.options, option):
             matches = [name for name in candidates if fnmatch.fnmatchcase(name, glob)]
             if not matches:
-                self.report.warnings.append(f"{self.options.flag(option)} {glob} matches nothing.")
+                self.warn_idle(f"{self.options.flag(option)} {glob} matches nothing.")
             found.update(matches)
         return found
+
+    def warn_idle(self, warning: str) -> None:
+        """About an option that did nothing, as is expected when a job resumes."""
+        if not self.request.own_save:
+            self.report.warnings.append(warning)

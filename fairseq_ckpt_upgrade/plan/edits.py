@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from .. import hooks
+from ..checkpoint import is_bookkeeping
 from ..checkpoint.tensors import Fresh, Weights, concatenate
 from ..errors import UpgradeError
 from ..report import few
@@ -32,7 +33,7 @@ def rename(draft: Draft) -> None:
 
 def skip(draft: Draft) -> None:
     """Globs match the file's names after the built-in rules, and before any renaming."""
-    draft.skipped = draft.matching("skip", draft.weights)
+    draft.skipped = draft.matching("skip", (name for name in draft.weights if not is_bookkeeping(name)))
     if draft.skipped:
         draft.report.rules[draft.options.flag("skip")] = [name for name in draft.weights if name in draft.skipped]
         draft.weights = {name: tensor for name, tensor in draft.weights.items() if name not in draft.skipped}
@@ -85,4 +86,4 @@ def resize_positions(draft: Draft) -> None:
     if resized:
         draft.report.rules[flag] = resized
     else:
-        draft.report.warnings.append(f"{flag} changes nothing" + ("." if target else " without the training command."))
+        draft.warn_idle(f"{flag} changes nothing" + ("." if target else " without the training command."))

@@ -103,4 +103,5 @@ def match_rows(draft: Draft, file_sides: Mapping[LazyTensor, str], unmoved: set[
     _check_unmappable(draft)
     if not draft.problems:
         flag = options.flag("copy_rows")
-        report.warnings += [f"{flag} {new}={old} matches nothing: {new} is not a new symbol." for new, old in copies.items() if new not in copied]
+        for new in sorted(copies.keys() - copied):
+            draft.warn_idle(f"{flag} {new}={copies[new]} matches nothing: {new} is not a new symbol.")

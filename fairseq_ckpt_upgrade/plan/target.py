@@ -52,8 +52,10 @@ class Target:
     settings: dict[str, Any] = field(default_factory=dict)
     criterion: dict[str, Spec] = field(default_factory=dict)
     optimizer: OptimizerTarget | None = None
-    # Runs the model's own upgrade methods. They may change `tensors` and `ties`.
-    own_methods: Callable[[Weights, dict[str, Any]], tuple[Weights, dict[str, Any]]] | None = None
+    # Runs the model's own upgrade methods, which see its own values under the listed names. They may change `tensors`.
+    own_methods: Callable[[Weights, dict[str, Any], list[str]], tuple[Weights, dict[str, Any]]] | None = None
+    # The tensors that those methods added to the model or removed from it.
+    restructured: list[str] = field(default_factory=list)
 
     def first_name(self, name: str) -> str:
         return self.ties.get(name, name)
@@ -64,7 +66,7 @@ class Target:
             return self.optimizer.holders
         criterion = [Member(CRITERION_PREFIX + name, spec.shape) for name, spec in self.criterion.items() if spec.trainable]
         if self.layout is not None:
-            trainable = [holder for holder in self.layout.holders if self.tensors[holder.members[0].name].trainable]
+            trainable = [holder for holder in self.layout.in_optimizer_order(self.tensors) if self.tensors[holder.members[0].name].trainable]
             return trainable + [Holder.single(*member) for member in criterion]
         members = [Member(name, spec.shape) for name, spec in self.tensors.items() if spec.trainable and name not in self.ties]
         if self.optimizer and self.optimizer.flat:

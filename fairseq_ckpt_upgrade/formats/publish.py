@@ -1,0 +1,152 @@
+"""Output that appears whole or not at all.
+
+Files are written in a hidden folder beside their place, synced, then renamed. The file by which the others are
+found leaves first and arrives last. A run that finds an interrupted exchange puts the old files back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Callable
+
+from ..errors import UpgradeError
+
+_STAGING_SUFFIX = ".partial"
+
+
+def sync(path: str | Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise UpgradeError(f"can't be written: {cause}. Free some space, or choose another place.", path=path) from error
+
+
+@dataclass
+class Destination:
+    """Files in one folder that belong together."""
+
+    # As the user named it.
+    path: str
+    folder: Path
+    # The entry without which the others don't load.
+    key: str
+    # Whether an existing entry is part of an earlier output.
+    replaces: Callable[[str], bool]
+    force: bool
+    inputs: Collection[str] = ()
+    # The new folder that holds the files, where they arrive as one.
+    inside: str = ""
+
+    @classmethod
+    def of_file(cls, path: str, force: bool = True, inputs: Collection[str] = ()) -> Destination:
+        name = os.path.basename(path)
+        return cls(path, Path(path).parent, name, name.__eq__, force, inputs)
+
+    @classmethod
+    def of_folder(cls, path: str, key: str, replaces: Callable[[str], bool], force: bool, inputs: Collection[str]) -> Destination:
+        """In a folder that exists, other people's files stay."""
+        if os.path.isdir(path):
+            return cls(path, Path(path), key, replaces, force, inputs)
+        if os.path.lexists(path):
+            raise UpgradeError("it is a file, and this output is a folder. Choose another name.", path=path)
+        whole = Path(os.path.abspath(path))
+        return cls(path, whole.parent, whole.name, whole.name.__eq__, False, inputs, whole.name)
+
+    def check(self, new: Collection[str] = ()) -> list[str]:
+        """The entries that would be replaced."""
+        with writing(self.path):
+            present = os.listdir(self.folder) if self.folder.exists() else []
+        old = sorted((name for name in present if name in new or self.replaces(name)), key=lambda name: (name != self.key, name))
+        inputs = {(status.st_dev, status.st_ino) for status in map(os.stat, filter(os.path.exists, self.inputs))}
+        for path in (self.folder / name for name in old):
+            if path.exists() and (path.stat().st_dev, path.stat().st_ino) in inputs:
+                raise UpgradeError("it is an input, and inputs are never replaced. Choose another output.", path=str(path))
+            if os.path.lexists(path) and not (path.is_file() or path.is_symlink()):
+                raise UpgradeError("it is a folder or a device. Name a file to write.", path=str(path))
+        if old and not self.force:
+            raise UpgradeError("it exists. Choose another output, or pass --force to replace it.", path=str(self.folder / old[0]))
+        return old
+
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[Path]:
+        """A folder to write the files in. They are published if the block ends without an error."""
+        staging = self.folder / f".{self.key[:200]}{_STAGING_SUFFIX}"
+        with writing(self.path):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self._locked(staging):
+                try:
+                    self._roll_back(staging)
+                    self.check()
+                    (staging / "new" / self.inside).mkdir(parents=True)
+                    yield staging / "new" / self.inside
+                    self._exchange(staging)
+                finally:
+                    self._roll_back(staging)
+                    shutil.rmtree(staging)
+
+    @contextlib.contextmanager
+    def _locked(self, staging: Path) -> Iterator[None]:
+        staging.mkdir(exist_ok=True)
+        with open(staging / "lock", "a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                # Its last holder may have removed it between our opening and locking.
+                ours = os.path.samestat(os.fstat(lock.fileno()), os.stat(staging / "lock"))
+            except (BlockingIOError, FileNotFoundError):
+                ours = False
+            except OSError:  # a file system without locks
+                ours = True
+            if not ours:
+                raise UpgradeError("another run is writing it. Wait for that run, or choose another output.", path=self.path)
+            yield
+
+    def _exchange(self, staging: Path) -> None:
+        for path in (staging / "new").rglob("*"):
+            sync(path)
+        new = sorted(os.listdir(staging / "new"), key=lambda name: name == self.key)
+        old = self.check(new)
+        if len(new) > 1 or set(old) - set(new):
+            (staging / "old").mkdir()
+            (staging / "arriving.new").write_text(json.dumps(new))
+            sync(staging / "arriving.new")
+            os.rename(staging / "arriving.new", staging / "arriving")
+            for name in old:
+                os.rename(self.folder / name, staging / "old" / name)
+        for name in new:
+            os.replace(staging / "new" / name, self.folder / name)
+        sync(self.folder)
+        (staging / "arriving").unlink(missing_ok=True)
+
+    def _roll_back(self, staging: Path) -> None:
+        if (staging / "arriving").exists():
+            for name in reversed(json.loads((staging / "arriving").read_text())):
+                if not (staging / "new" / name).exists() and (self.folder / name).exists():
+                    os.rename(self.folder / name, staging / "new" / name)
+            for name in sorted(os.listdir(staging / "old"), key=lambda name: name == self.key):
+                os.rename(staging / "old" / name, self.folder / name)
+            (staging / "arriving").unlink()
+        for part in ("new", "old"):
+            shutil.rmtree(staging / part, ignore_errors=True)
+
+
+def publish_text(path: str, text: str, inputs: Collection[str] = ()) -> None:
+    destination = Destination.of_file(path, inputs=inputs)
+    with destination.staged() as folder:
+        (folder / destination.key).write_text(text, encoding="utf-8")

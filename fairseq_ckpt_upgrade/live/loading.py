@@ -1,0 +1,138 @@
+"""One load of one checkpoint into a live model: one rank plans, and each rank reads its own part."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+
+from typing import Any, Callable, NamedTuple
+
+import torch
+
+from ..checkpoint import Checkpoint, OptimizerState, UnnamedState
+from ..checkpoint.tensors import LazyTensor, Weights, map_tensors
+from ..formats import read_checkpoint
+from ..formats.files import close_all
+from ..formats.publish import publish_text
+from ..hooks.torch_adapter import from_torch
+from ..options import Options
+from ..plan import make_plan, with_duplicates
+from ..plan.draft import Request
+from ..report import Report
+from . import meta
+from .cluster import Cluster
+from .model import LiveModel
+from .slots import Copy, is_distributed, memory_of
+from .transfer import Transfer
+from .twin import Edit, Twin, apply_edits
+
+logger = logging.getLogger("fairseq_ckpt_upgrade")
+
+
+class _Shared(NamedTuple):
+    result: Checkpoint
+    report: Report
+    options: Options
+    edits: list[Edit]
+    owners: dict[str, int]
+
+
+def _with_tensors(checkpoint: Checkpoint, change: Callable[[LazyTensor], Any]) -> Checkpoint:
+    state = checkpoint.optimizer
+    if isinstance(state, OptimizerState):
+        state = dataclasses.replace(state, entries=map_tensors(state.entries, change), group=map_tensors(state.group, change), extras=map_tensors(state.extras, change))
+    elif state is not None:
+        state = UnnamedState(state.reason, map_tensors(state.stored, change))
+    parts = {key: map_tensors(getattr(checkpoint, key), change) for key in ("weights", "averages", "envelope")}
+    return dataclasses.replace(checkpoint, optimizer=state, **parts)
+
+
+class Loading:
+    """Every method is collective."""
+
+    result: Checkpoint
+    report: Report
+
+    def __init__(self, model: LiveModel, cluster: Cluster) -> None:
+        self.model, self.cluster = model, cluster
+        self.transfer = Transfer(cluster)
+        cluster.services["initial"] = self._own_part
+
+    def _own_part(self, name: str) -> tuple[Any, torch.Tensor] | None:
+        for slot in self.model.slots.values():
+            if is_distributed(slot.tensor) and slot.holder.key == name:
+                return tuple(slice(start, start + size) for start, size in zip(*slot.box)), memory_of(slot.tensor).cpu()
+            if any(member.name == name for member in slot.holder.members):
+                for member, start, stop, memory in slot.pieces():
+                    if member == name:
+                        return slice(start, stop), memory.reshape(-1).to("cpu", copy=True)
+        return None
+
+    def _initial(self, name: str) -> LazyTensor:
+        if name in meta.names_on_meta(self.model):
+            return meta.initial_values(self.model, [name])[name]
+        spec = self.model.tensors[name]
+        whole = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype))
+        parts = self.cluster.ask_all("initial", name) if self.model.is_sharded else [self._own_part(name)]
+        for place, values in filter(None, parts):
+            (whole.view(-1) if isinstance(place, slice) else whole)[place] = values
+        return from_torch(whole)
+
+    def plan(self, source: str | Checkpoint, prepare: Callable[[Checkpoint], tuple[Options, Request]]) -> None:
+        """`prepare` runs on one rank. Nothing of the model has changed if this raises."""
+
+        def work() -> _Shared:
+            checkpoint = read_checkpoint(source, self.transfer) if isinstance(source, str) else source
+            options, request = prepare(checkpoint)
+            assert request.target is not None
+            twin = Twin(self.model, request.target, self._initial)
+            request.target.own_methods = twin.run_methods
+            plan = make_plan(checkpoint, options, request)
+            result = plan.result
+            stale = checkpoint.weights if request.action == "resume" and plan.report.keeps_names else {}
+            unfilled = [name for name in meta.names_on_meta(self.model) if name not in result.weights]
+            result.weights.update(meta.initial_values(self.model, unfilled))
+            result.weights = with_duplicates(result.weights, list(request.target.tensors), stale)
+            result.averages = {key: with_duplicates(values, list(result.weights), {}) for key, values in result.averages.items()}
+            if result.provenance is not None:
+                result.provenance = dataclasses.replace(result.provenance, vocabularies={})
+            return _Shared(_with_tensors(result, self.transfer.portable), plan.report, options, twin.edits, self.transfer.owners)
+
+        self.transfer.elect(source if isinstance(source, str) else source.path)
+        self.result, self.report, self._options, edits, self.transfer.owners = self.cluster.lead(self.transfer.leader, work)
+        self.model = apply_edits(self.model, edits)
+
+    def fill_model(self) -> None:
+        if meta.names_on_meta(self.model):
+            meta.allocate(self.model)
+            self.model = LiveModel(self.model.root)
+        self.fill(self.model, self.result.weights)
+        self.transfer.fill(meta.unsaved_copies(self.model, self.result.weights))
+
+    def fill(self, model: LiveModel, values: Weights) -> None:
+        model.release_gathered()
+        self.transfer.fill(item for slot in model.slots.values() for item in slot.copies(values))
+
+    def materialised(self, value: Any) -> Any:
+        """Small nested values, with torch tensors for lazy ones."""
+        copies: list[Copy] = []
+
+        def allocate(lazy: LazyTensor) -> torch.Tensor:
+            copies.append(Copy("a stored tensor", lazy, torch.empty(lazy.shape, dtype=getattr(torch, lazy.dtype))))
+            return copies[-1].destination
+
+        value = map_tensors(value, allocate)
+        self.transfer.fill(copies)
+        return value
+
+    def finish(self) -> Report:
+        """Check the checksums, then log the report and write it."""
+        tensors: list[LazyTensor] = []
+        _with_tensors(self.result, tensors.append)
+        self.transfer.verify(tensors)
+        close_all()
+        if self.cluster.rank == 0:
+            logger.log(logging.WARNING if self.report.warnings else logging.INFO, "%s", self.report)
+        if path := self._options.report:
+            self.cluster.lead(0, lambda: publish_text(path, self.report.to_json(), [file.path for file in self.result.files]))
+        return self.report

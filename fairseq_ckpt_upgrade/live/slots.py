@@ -1,0 +1,84 @@
+"""Where one of a model's tensors lives on this rank, and which part of the whole it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..checkpoint.moments import rank_slice
+from ..checkpoint.tensors import LazyTensor, Weights
+from ..checkpoint.views import box
+from ..errors import UpgradeError
+from ..hooks.torch_adapter import bytes_of, dtype_name, to_torch
+from ..layout import Holder
+
+
+class Copy(NamedTuple):
+    name: str
+    source: LazyTensor
+    destination: torch.Tensor
+
+    def run(self) -> None:
+        destination = self.destination.detach()
+        flat = destination.view(-1) if destination.is_contiguous() else destination.new_empty(destination.numel())
+        direct = flat.device.type == "cpu" and dtype_name(flat) == self.source.dtype
+        position = 0
+        for chunk in self.source.chunks():
+            part = flat[position : position + chunk.numel]
+            position += chunk.numel
+            if direct:
+                chunk.read_into(bytes_of(part))
+                continue
+            values = to_torch(chunk)
+            part.copy_(values)
+            if part.dtype is torch.float16 and (part.isinf() & values.to(part.device).isfinite()).any():
+                raise UpgradeError(f"{self.name} has values too large for float16. Load it in float32 or bfloat16.")
+        if not destination.is_contiguous():
+            destination.copy_(flat.view(destination.shape))
+
+
+def is_distributed(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def memory_of(tensor: Any) -> torch.Tensor:
+    """This rank's elements. fairscale points `data` elsewhere while it computes."""
+    return tensor.detach().to_local() if is_distributed(tensor) else getattr(tensor, "_fp32_shard", tensor).detach()
+
+
+@dataclass
+class Slot:
+    holder: Holder
+    tensor: Any
+    # Under fairscale's FSDP. A DTensor knows its own place.
+    rank: int = 0
+    world_size: int = 1
+
+    @property
+    def box(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """A DTensor's offsets and sizes, as torch's own checkpoints place it."""
+        (chunk,) = self.tensor.__create_chunk_list__()
+        return tuple(chunk.offsets), tuple(chunk.sizes)
+
+    def share(self, whole: LazyTensor) -> LazyTensor:
+        """This rank's part of a tensor that is shaped like the whole holder."""
+        return box(whole, *self.box) if is_distributed(self.tensor) else rank_slice(whole, self.rank, self.world_size)
+
+    def pieces(self) -> Iterator[tuple[str, int, int, torch.Tensor]]:
+        """Each member that has elements here, their range, and their memory."""
+        memory = memory_of(self.tensor)
+        for name, start, stop, position in self.holder.pieces(self.rank, self.world_size):
+            whole = stop - start == memory.numel()
+            yield name, start, stop, memory if whole else memory.view(-1)[position : position + stop - start]
+
+    def copies(self, values: Weights) -> Iterator[Copy]:
+        """Members that `values` lacks stay as they are."""
+        if not is_distributed(self.tensor):
+            for name, start, stop, memory in self.pieces():
+                if name in values:
+                    yield Copy(name, values[name].elements(start, stop), memory)
+        elif self.holder.key in values:
+            yield Copy(self.holder.key, self.share(values[self.holder.key]), memory_of(self.tensor))

@@ -1,0 +1,165 @@
+"""Moves a plan's bytes to the ranks that hold them, whichever ranks can see the files."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+from collections.abc import Iterable, Iterator
+
+from ..checkpoint.tensors import LazyTensor, Literal, Run, Source, Zeros
+from ..checkpoint.views import Derived
+from ..formats.files import InputFile, Region, regions_of
+from ..formats.shards import Disk, shard_path
+from ..formats.torch_reader import TorchFile, blaming
+from .cluster import Cluster
+from .slots import Copy
+
+_INLINE_BYTES = 64 << 10
+
+
+class _Held(Source):
+    """Bytes that only the rank that planned has, such as a tensor that a hook computed."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.transfer: Transfer | None = None
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        assert self.transfer is not None
+        buffer[:] = self.transfer.cluster.ask(self.transfer.leader, "held", self.index, offset, len(buffer))
+
+
+def _sources(tensor: LazyTensor) -> Iterator[Source]:
+    for source in dict.fromkeys(run.source for run in tensor.runs):
+        yield source
+        for base in source.inputs():
+            yield from _sources(base)
+
+
+class Transfer(Disk):
+    """For the rank that leads, also a disk with every rank's files on it."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.leader = 0
+        # For each file, a rank that sees it.
+        self.owners: dict[str, int] = {}
+        self._served: dict[str, InputFile] = {}
+        self._held: list[Source] = []
+        self._portable: dict[Run, Run] = {}
+        cluster.services.update(names=self._other_names, open=self._open, bytes=self._bytes, held=self._held_bytes)
+
+    def elect(self, path: str) -> None:
+        """The first rank that sees the checkpoint also sees the files beside it."""
+        sees = self.cluster.together(lambda: os.path.exists(path) or os.path.exists(shard_path(path, 0)))
+        self.leader = sees.index(True) if any(sees) else 0
+
+    def _other_names(self, folder: str, known: list[str]) -> list[str]:
+        return sorted(set(super().names_in(folder)) - set(known))
+
+    def _open(self, path: str) -> TorchFile:
+        source = super().read(path)
+        self._served[path] = source.file
+        return source
+
+    def _bytes(self, path: str, offset: int, length: int) -> bytes:
+        with blaming(path):
+            self._served[path] = self._served.get(path) or InputFile(path)
+        return self._served[path].read(offset, length)
+
+    def _held_bytes(self, index: int, offset: int, length: int) -> bytearray:
+        data = bytearray(length)
+        self._held[index].read_into(offset, memoryview(data))
+        return data
+
+    def names_in(self, folder: str) -> list[str]:
+        names = super().names_in(folder)
+        elsewhere = {name: rank for rank, found in enumerate(self.cluster.ask_all("names", folder, names)) for name in found}
+        self.owners.update({os.path.normpath(os.path.join(folder, name)): rank for name, rank in elsewhere.items()})
+        return [*names, *elsewhere]
+
+    def _owner(self, path: str) -> int:
+        return self.owners.get(os.path.normpath(path), self.leader)
+
+    def read(self, path: str) -> TorchFile:
+        source: TorchFile = self.cluster.ask(self._owner(path), "open", path)
+        self._reach(source.file)
+        return source
+
+    def _reach(self, file: InputFile) -> None:
+        if file.relay is None and not file.attach():
+            file.relay = functools.partial(self.cluster.ask, self._owner(file.path), "bytes", file.path)
+
+    def portable(self, tensor: LazyTensor) -> LazyTensor:
+        """The same tensor in a form that can be sent to other ranks, with all but its smallest values left out."""
+        return tensor if self.cluster.size == 1 else LazyTensor(tensor.dtype, tensor.shape, tuple(map(self._sent, tensor.resolved().runs)))
+
+    def _sent(self, run: Run) -> Run:
+        source = run.source
+        if isinstance(source, (Region, Zeros, Literal)):
+            return run
+        if run not in self._portable:
+            if isinstance(source, Derived):
+                source = copy.copy(source)
+                source.base = self.portable(source.base)
+                self._portable[run] = run._replace(source=source)
+            else:
+                # Reading makes the source compute itself now, while the other ranks still answer.
+                data = bytearray(min(run.length, _INLINE_BYTES))
+                source.read_into(run.offset, memoryview(data))
+                self._held.append(source)
+                held = run._replace(source=_Held(len(self._held) - 1))
+                self._portable[run] = Run(Literal(bytes(data)), 0, run.length) if len(data) == run.length else held
+        return self._portable[run]
+
+    def _needs_others(self, tensor: LazyTensor) -> bool:
+        needs = False
+        for source in _sources(tensor):
+            if isinstance(source, Region):
+                self._reach(source.file)
+                needs |= source.file.relay is not None
+            elif isinstance(source, _Held):
+                source.transfer = self
+                needs = True
+        return needs
+
+    def fill(self, copies: Iterable[Copy]) -> None:
+        """Collective. All ranks read what they can see at once, then take turns to be sent the rest."""
+        streamed: list[Copy] = []
+
+        def read_own() -> bool:
+            for item in copies:
+                if self._needs_others(item.source):
+                    streamed.append(item)
+                else:
+                    item.run()
+            return bool(streamed)
+
+        def be_sent() -> None:
+            for item in streamed:
+                item.run()
+
+        for rank, waits in enumerate(self.cluster.together(read_own)):
+            if waits:
+                self.cluster.lead(rank, be_sent)
+
+    def verify(self, tensors: Iterable[LazyTensor]) -> None:
+        """Collective. Each checksum is finished by one rank that sees its file, if possible one that has begun it."""
+        regions = [region for region in regions_of(tensors) if region.crc is not None]
+        files = list(dict.fromkeys(region.file for region in regions))
+
+        def progress() -> tuple[set[str], dict[int, int]]:
+            seen = {file.path for file in files if (file.attach() if self._owner(file.path) == self.cluster.rank else file.is_attached)}
+            return seen, {index: region.checked for index, region in enumerate(regions) if region.checked and region.file.path in seen}
+
+        ranks = self.cluster.together(progress)
+        loads = [0] * len(ranks)
+        own = []
+        for index, region in enumerate(regions):
+            able = [rank for rank, (seen, _) in enumerate(ranks) if region.file.path in seen] or [self._owner(region.file.path)]
+            left = {rank: region.length - ranks[rank][1].get(index, 0) for rank in able}
+            rank = min(able, key=lambda rank: (left[rank], loads[rank]))
+            loads[rank] += left[rank]
+            own += [region] if rank == self.cluster.rank else []
+        self.cluster.together(lambda: [region.verify() for region in own][:0])

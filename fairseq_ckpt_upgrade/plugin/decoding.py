@@ -1,0 +1,122 @@
+"""fairseq's other ways of loading: for generation, validation, `from_pretrained` and pretrained components."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import os
+from typing import Any
+
+import torch
+from fairseq import checkpoint_utils, tasks
+from fairseq.models import FairseqDecoder, FairseqEncoder
+from torch import nn
+
+from ..checkpoint import Checkpoint
+from ..checkpoint.repair import renamed_settings
+from ..checkpoint.settings import read_settings, with_settings
+from ..compat.patching import Overlay, swapped, wrap
+from ..errors import UpgradeError
+from ..formats import exists, is_torch_file, read_checkpoint
+from ..formats.fairseq_files import single_file
+from ..formats.files import close_all
+from ..formats.torch_reader import read_torch_file
+from ..hooks.torch_adapter import as_loaded
+from ..live import load_weights
+from ..options import Options
+from .commands import decoding_options, settings_of
+from .stored_settings import repairs
+from .training import forget_layers_to_keep, local_path
+
+
+@dataclasses.dataclass
+class _Opened(os.PathLike):  # type: ignore[type-arg]
+    """Given to `load_checkpoint_to_cpu` in place of a path, to have only its settings converted."""
+
+    state: dict[str, Any]
+
+    def __fspath__(self) -> str:
+        return os.devnull
+
+
+def _read_whole(path: str) -> dict[str, Any]:
+    """What `torch.load` would give, without running the file's code."""
+    if is_torch_file(path):
+        source = read_torch_file(path)
+        content, files = source.content, [source.file]
+    else:
+        checkpoint = read_checkpoint(path)
+        content, files = single_file(dataclasses.replace(checkpoint, optimizer=None)), checkpoint.files
+    state: dict[str, Any] = as_loaded(with_settings(content, renamed_settings(read_settings(content))))
+    for region in (region for file in files for region in file.regions):
+        region.verify()
+    close_all()
+    return state
+
+
+def _lenient(options: Options) -> Options:
+    """What `strict=False` means."""
+    return dataclasses.replace(options, allow_new=("*",), allow_unused=("*",))
+
+
+def _build(checkpoint: Checkpoint, overrides: dict[str, Any], task: Any) -> tuple[Any, Any, Any]:
+    if checkpoint.envelope.get("args") is None and checkpoint.envelope.get("cfg") is None:
+        raise UpgradeError("it stores no settings to build a model from. Run `upgrade` with the training command.", path=checkpoint.path)
+    changes = repairs(checkpoint, overrides, task)
+    checkpoint.notes += [f"The stored {key} was {checkpoint.settings.get(key)}, and is read as {value}." for key, value in changes.items()]
+    envelope = as_loaded(with_settings({**checkpoint.envelope, "criterion": None}, changes))
+    state = checkpoint_utils.load_checkpoint_to_cpu(_Opened(envelope), overrides)
+    cfg = state["cfg"]
+    task = task or tasks.setup_task(cfg.task)
+    if state.get("task_state"):
+        task.load_state_dict(state["task_state"])
+    known = {"from_checkpoint": True} if "from_checkpoint" in inspect.getfullargspec(task.build_model).args else {}
+    model = task.build_model(cfg.model, **known)
+    model.set_num_updates(checkpoint.updates)
+    return model, cfg, task
+
+
+def apply() -> None:
+    @wrap(checkpoint_utils, "load_checkpoint_to_cpu", ["path", "arg_overrides"], everywhere=True)
+    def load_to_cpu(original: Any, path: Any, *arguments: Any, **keywords: Any) -> Any:
+        state = path.state if isinstance(path, _Opened) else _read_whole(local_path(os.fspath(path)))
+        with swapped(checkpoint_utils, "torch", Overlay(torch, load=lambda *_, **__: state)):
+            return original(os.devnull, *arguments, **keywords)
+
+    expected = ["filenames", "arg_overrides", "task", "strict", "suffix", "num_shards", "state"]
+
+    @wrap(checkpoint_utils, "load_model_ensemble_and_task", expected, everywhere=True)
+    def load_ensemble(
+        original: Any,
+        filenames: list[str],
+        arg_overrides: dict[str, Any] | None = None,
+        task: Any = None,
+        strict: bool = True,
+        suffix: str = "",
+        num_shards: int = 1,
+        state: Any = None,
+    ) -> Any:
+        paths = [local_path(f"{stem}{suffix or ''}{extension}") for stem, extension in map(os.path.splitext, filenames)]
+        if state is not None or (num_shards > 1 and not all(map(exists, paths))):  # model-parallel parts
+            return original(filenames, arg_overrides, task, strict, suffix, num_shards, state)
+        options = decoding_options(arg_overrides)
+        models, cfg = [], None
+        for path in paths:
+            checkpoint = read_checkpoint(path)
+            model, cfg, task = _build(checkpoint, dict(arg_overrides or {}), task)
+            # fairseq turns `strict` off for shards only because it loses their tied weights.
+            load_weights(model, checkpoint, options if strict or num_shards > 1 else _lenient(options), "decode", settings_of(cfg), task)
+            forget_layers_to_keep(cfg.model)
+            models.append(model)
+        return models, cfg, task
+
+    @wrap(checkpoint_utils, "load_pretrained_component_from_model", ["component", "checkpoint"], everywhere=True)
+    def load_component(original: Any, component: Any, checkpoint: str, strict: bool = True) -> Any:
+        if not isinstance(component, (FairseqEncoder, FairseqDecoder)):
+            return original(component, checkpoint)
+        stack = "encoder" if isinstance(component, FairseqEncoder) else "decoder"
+        opened = read_checkpoint(local_path(os.fspath(checkpoint)))
+        others = tuple(sorted({name.partition(".")[0] + "*" for name in opened.weights if not name.startswith((stack, "decoder.sentence_", "decoder.lm_head."))}))
+        options = Options(allow_unused=others)
+        load_weights(nn.ModuleDict({stack: component}), opened, options if strict else _lenient(options), "load", {})
+        return component

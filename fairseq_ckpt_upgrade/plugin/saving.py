@@ -1,0 +1,135 @@
+"""What the plugin adds to a save: its record of symbols and layout, and a `checkpoint_last` that no kill can cut."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import uuid
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from fairseq import checkpoint_utils
+from fairseq.file_io import PathManager
+from fairseq.trainer import Trainer
+
+from .. import __version__
+from ..checkpoint import Checkpoint, provenance
+from ..checkpoint.provenance import Provenance
+from ..compat.patching import Overlay, swapped, wrap
+from ..formats import placement
+from ..formats.placement import Placement
+from ..formats.publish import sync, writing
+from ..formats.shards import set_name
+from ..live.cluster import Cluster
+from ..live.model import LiveModel
+from ..report import Report
+from .target import cluster_of, left_to_fairseq, training_target
+
+_RUN_PREFIX = "run-"
+
+
+@dataclass
+class _Run:
+    # The same on all ranks, and different for each launch.
+    name: str = ""
+    rules: list[str] = field(default_factory=list)
+
+
+_runs: weakref.WeakKeyDictionary[Any, _Run] = weakref.WeakKeyDictionary()
+
+
+def name_run(trainer: Any, cluster: Cluster) -> None:
+    _runs[trainer] = _Run(cluster.lead(0, lambda: uuid.uuid4().hex[:12]))
+
+
+def note_rules(trainer: Any, loaded: Checkpoint, report: Report) -> None:
+    _runs[trainer].rules = list(dict.fromkeys([*(loaded.provenance.rules if loaded.provenance else ()), *report.rules]))
+
+
+def saved_by_a_run(checkpoint: Checkpoint) -> bool:
+    return checkpoint.provenance is not None and checkpoint.provenance.origin.startswith(_RUN_PREFIX)
+
+
+def is_staged(name: str, suffix: str) -> bool:
+    """`checkpoint_last.UPDATES-shardN.pt` exists only while `checkpoint_last` is being replaced, or after a kill."""
+    return bool(re.fullmatch(rf"checkpoint_last\.\d+{re.escape(suffix)}\.pt", set_name(name)))
+
+
+def _saves_shards(trainer: Any) -> bool:
+    return bool(trainer.is_fsdp and trainer.cfg.distributed_training.use_sharded_state)
+
+
+def _record(trainer: Any) -> dict[str, Any]:
+    ranks, run = trainer.data_parallel_world_size, _runs.get(trainer, _Run())
+    target = training_target(trainer.cfg, trainer.task, LiveModel(trainer.get_model()), trainer.get_criterion(), ranks)
+    origin = f"{_RUN_PREFIX}{run.name}-{trainer.get_num_updates()}"
+    shard = (trainer.data_parallel_rank, ranks) if _saves_shards(trainer) else None
+    return {
+        provenance.KEY: Provenance(__version__, origin, run.rules, target.vocabularies, target.ties).to_data(),
+        placement.KEY: Placement(shard, target.optimizer_holders()).to_data(),
+    }
+
+
+def _replace_with(source: str, destination: str, link: bool = False) -> bool:
+    temporary = destination + ".tmp"
+    with writing(destination):
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(temporary)
+        with contextlib.suppress(OSError):  # not every file system has links
+            if link:
+                os.link(source, temporary)
+        if not os.path.exists(temporary):
+            shutil.copyfile(source, temporary)
+        sync(temporary)
+        os.replace(temporary, destination)
+    return True
+
+
+def _save_atomically(original: Any, cfg: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Shards are first saved under a name of their own, so that one set is complete at every moment."""
+    last = os.path.join(cfg.save_dir, f"checkpoint_last{trainer.checkpoint_suffix}.pt")
+    staged = os.path.join(cfg.save_dir, f"checkpoint_last.{trainer.get_num_updates()}{trainer.checkpoint_suffix}.pt")
+    stages = _saves_shards(trainer) and not cfg.no_last_checkpoints
+
+    def place(path: str) -> str:
+        return staged if stages and path == last else path
+
+    files = Overlay(PathManager, copy=lambda source, destination, overwrite: _replace_with(source, place(destination)))
+    saver = Overlay(trainer, save_checkpoint=lambda path, extra: trainer.save_checkpoint(place(path), extra))
+
+    def save() -> Any:
+        with swapped(checkpoint_utils, "PathManager", files):
+            return original(cfg, saver, *arguments, **keywords)
+
+    if not stages:
+        return save()
+    os.makedirs(cfg.save_dir, exist_ok=True)
+    result = save()
+    cluster = cluster_of(trainer)
+    cluster.together(lambda: sync(staged))
+    cluster.together(lambda: _replace_with(staged, last, link=True))
+    for name in os.listdir(cfg.save_dir):
+        if is_staged(name, cfg.checkpoint_suffix or ""):
+            with contextlib.suppress(FileNotFoundError):  # other ranks clear the same folder
+                os.remove(os.path.join(cfg.save_dir, name))
+    cluster.together(lambda: None)  # nobody stages the next save while the folder is being cleared
+    return last if result == staged else result
+
+
+def apply() -> None:
+    @wrap(Trainer, "state_dict", ["self"])
+    def state_dict(original: Any, self: Any) -> Any:
+        state = original(self)
+        if self.should_save_checkpoint_on_current_rank and not left_to_fairseq(self.cfg):
+            state.update(_record(self))
+        return state
+
+    @wrap(checkpoint_utils, "save_checkpoint", ["cfg", "trainer"], everywhere=True)
+    def save_checkpoint(original: Any, cfg: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        remote = PathManager.path_requires_pathmanager(cfg.save_dir)
+        if cfg.no_save or cfg.write_checkpoints_asynchronously or remote or left_to_fairseq(trainer.cfg):
+            return original(cfg, trainer, *arguments, **keywords)
+        return _save_atomically(original, cfg, trainer, *arguments, **keywords)

@@ -1,0 +1,224 @@
+"""`Trainer.load_checkpoint`, through the engine."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from fairseq.file_io import PathManager
+from fairseq.logging import meters, metrics
+from fairseq.trainer import Trainer
+from omegaconf import OmegaConf, open_dict
+
+from ..checkpoint import Checkpoint, OptimizerState, UnnamedState
+from ..compat.patching import wrap
+from ..errors import UpgradeError
+from ..formats import exists
+from ..formats.optimizer_state import whole_entries, write_optimizer
+from ..hooks.torch_adapter import as_loaded
+from ..live.loading import Loading, logger
+from ..live.model import LiveModel
+from ..live.optimizer import restore
+from ..live.slots import Copy, Slot
+from ..live.transfer import Transfer
+from ..options import Options
+from ..plan.draft import Request
+from . import saving
+from .commands import training_options
+from .target import cluster_of, left_to_fairseq, language_lists, training_target
+
+
+@dataclass
+class Choice:
+    """Which file a run starts from, and how."""
+
+    path: str
+    reset_optimizer: bool = False
+    reset_lr_scheduler: bool = False
+    reset_meters: bool = False
+    reset_dataloader: bool = False
+    # Whether it can only be this run's own save, whatever the file says.
+    requeued: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+class ChosenPath(str):
+    """A path that carries its `Choice` through a subclass's `load_checkpoint`."""
+
+    choice: Choice
+
+
+def local_path(path: str) -> str:
+    """iopath may stand for a remote store."""
+    remote = PathManager.path_requires_pathmanager(path) and PathManager.exists(path)
+    return str(PathManager.get_local_path(path)) if remote else path
+
+
+def forget_layers_to_keep(cfg: Any) -> None:
+    """As fairseq does after pruning, so that a model built from the saved settings is not pruned again."""
+    for key in ("encoder_layers_to_keep", "decoder_layers_to_keep"):
+        if not OmegaConf.is_config(cfg) and getattr(cfg, key, None):
+            setattr(cfg, key, None)
+        elif OmegaConf.is_config(cfg) and (stack := cfg.get(key[:7])) and stack.get("layers_to_keep"):
+            stack.layers, stack.layers_to_keep = len(stack.layers_to_keep.split(",")), None
+        elif OmegaConf.is_config(cfg) and cfg.get(key):
+            with open_dict(cfg):
+                cfg[key[:7] + "_layers"], cfg[key] = len(cfg[key].split(",")), None
+
+
+def _restore_optimizer(trainer: Any, loading: Loading, state: OptimizerState | UnnamedState) -> None:
+    optimizer = trainer.optimizer
+    if isinstance(state, UnnamedState):
+        optimizer.load_state_dict(as_loaded(loading.materialised(state.stored)))
+        return
+    if hasattr(optimizer.optimizer, "consolidate_state_dict"):  # --zero-sharding picks each rank's parameters itself
+        optimizer.load_state_dict(as_loaded(loading.materialised(write_optimizer(state, whole_entries(state)))))
+        return
+    parameters = [parameter for group in optimizer.optimizer.param_groups for parameter in group["params"]]
+    homes = [loading.model.slots.get(holder.key) or Slot(holder, None) for holder in state.holders or ()]
+    slots = [Slot(home.holder, parameter, home.rank, home.world_size) for home, parameter in zip(homes, parameters)]
+    if len(homes) != len(parameters) or any(slot.tensor.shape != slot.holder.shape(slot.world_size) for slot in slots):
+        raise UpgradeError("this optimizer arranges its parameters in a way that we don't know. Pass --reset-optimizer.")
+    restore(loading, optimizer.optimizer, slots, state, at_least_float32=True)
+    if "loss_scale" in state.extras and getattr(optimizer, "scaler", None) is not None:
+        optimizer.scaler.loss_scale = state.extras["loss_scale"]
+        loading.report.carried.append("loss scale")
+    if trainer.cfg.optimization.use_bmuf:
+        optimizer.initial_state = optimizer.state_dict()
+
+
+def _restore_averages(trainer: Any, loading: Loading) -> None:
+    """Without stored ones, the averages start as a copy of the loaded model."""
+    trainer._ema = None
+    averages = loading.result.averages
+    (loading.report.carried if averages else loading.report.reset).append("EMA weights")
+    if not averages:
+        return
+    model = LiveModel(trainer.ema.get_model())
+    loading.fill(model, averages.get("ema") or averages["ema_fp32_params"])
+    precise = averages.get("ema_fp32_params") or averages["ema"]
+    copies: list[Copy] = []
+    for key, tensor in trainer.ema.fp32_params.items():
+        if key in precise and precise[key].shape == tensor.shape:
+            copies.append(Copy(key, precise[key], tensor))
+        elif home := model.slots.get(key):
+            copies += Slot(home.holder, tensor, home.rank, home.world_size).copies(precise)
+    loading.transfer.fill(copies)
+
+
+def _warn_of_batch_size(trainer: Any, loading: Loading) -> None:
+    stored, ranks = loading.result.settings.get("update_freq"), trainer.data_parallel_world_size
+    before = loading.result.saved_position[0]
+    if not isinstance(stored, list) or not stored or not isinstance(stored[-1], int) or before == ranks:
+        return
+    batches, now = before * stored[-1], ranks * trainer.cfg.optimization.update_freq[-1]
+    if batches != now:
+        exactly = "keeps that" if batches % ranks == 0 else "comes closest"
+        loading.report.warnings.append(
+            f"An update had {batches} batches on {before} ranks, and now has {now} on {ranks}. "
+            f"--update-freq {max(1, round(batches / ranks))} {exactly}."
+        )
+
+
+def _restore_progress(trainer: Any, loading: Loading, choice: Choice, overrides: Any) -> dict[str, Any]:
+    result, report = loading.result, loading.report
+
+    def tell(carried: bool, what: str, detail: str = "") -> None:
+        (report.carried if carried else report.reset).append(what + (f" ({detail})" if carried and detail else ""))
+
+    stored = as_loaded(loading.materialised({key: result.envelope.get(key) for key in ("optimizer_history", "extra_state")}))
+    trainer._optim_history = stored["optimizer_history"]
+    resumes = result.optimizer is not None
+    tell(resumes, "optimizer state")
+    tell(resumes, "update count", str(result.updates))
+    same_scheduler = result.settings.get("lr_scheduler") in (None, getattr(trainer.cfg.lr_scheduler, "_name", None))
+    tell(resumes and not choice.reset_lr_scheduler, "scheduler")
+    if result.optimizer is not None:
+        if not choice.reset_lr_scheduler:
+            own = {} if same_scheduler else trainer.lr_scheduler.state_dict()
+            trainer.lr_scheduler.load_state_dict({**own, **trainer._optim_history[-1]["lr_scheduler_state"]})
+        _restore_optimizer(trainer, loading, result.optimizer)
+        for group in trainer.optimizer.param_groups if overrides else ():
+            group.update(overrides)
+        trainer.set_num_updates(result.updates)
+        _warn_of_batch_size(trainer, loading)
+    elif not choice.reset_optimizer:
+        report.warnings.append("The file has no optimizer state, so the optimizer and the update count start anew.")
+
+    extra: dict[str, Any] = stored["extra_state"]
+    position = extra["train_iterator"] = result.iterator_for(trainer.data_parallel_world_size)
+    batches = position.get("iterations_in_epoch", 0)
+    tell(not choice.reset_dataloader, "position in the data", f"epoch {position['epoch']}, batch {batches} of each rank")
+    if "best" in extra:
+        tell(not (choice.reset_optimizer or choice.reset_meters), "best score", str(extra["best"]))
+    if "previous_training_time" in extra:
+        trainer._previous_training_time, trainer._start_time = extra["previous_training_time"], time.time()
+    trainer.lr_step(position["epoch"])
+    new_epoch = position.get("version", 1) >= 2 and not batches
+    if "metrics" in extra and not choice.reset_meters and not new_epoch:
+        metrics.load_state_dict(extra["metrics"])
+        for meter in (metrics.get_meters("default") or {}).values():
+            if isinstance(meter, meters.TimeMeter):
+                meter.reset()
+    return extra
+
+
+def _load(trainer: Any, choice: Choice, overrides: Any) -> dict[str, Any]:
+    cfg, criterion = trainer.cfg, trainer.get_criterion()
+    loading = Loading(LiveModel(trainer.get_model()), cluster_of(trainer))
+
+    def prepare(checkpoint: Checkpoint) -> tuple[Options, Request]:
+        options = training_options(cfg)
+        folder = os.path.dirname(os.path.realpath(checkpoint.path))
+        own = choice.requeued or (saving.saved_by_a_run(checkpoint) and folder == os.path.realpath(cfg.checkpoint.save_dir))
+        target = training_target(cfg, trainer.task, loading.model, criterion, trainer.data_parallel_world_size)
+        request = Request(
+            "finetune" if choice.reset_optimizer else "resume",
+            target,
+            keep_optimizer=not choice.reset_optimizer,
+            keep_averages=cfg.ema.store_ema,
+            own_save=own,
+            target_lists=language_lists(target),
+        )
+        return options.for_own_save() if own else options, request
+
+    loading.plan(choice.path, prepare)
+    loading.report.warnings[:0] = choice.warnings
+    loading.fill_model()
+    loading.fill(LiveModel(criterion), loading.result.envelope.get("criterion") or {})
+    forget_layers_to_keep(cfg.model)
+    trainer.get_model().set_num_updates(loading.result.updates)
+    trainer._optimizer = trainer._lr_scheduler = None  # --fp16 copies the weights when it builds its optimizer
+    extra = _restore_progress(trainer, loading, choice, overrides)
+    if cfg.ema.store_ema:
+        _restore_averages(trainer, loading)
+    saving.note_rules(trainer, loading.result, loading.finish())
+    logger.info("Loaded checkpoint %s (epoch %s @ %s updates)", choice.path, extra["train_iterator"]["epoch"], trainer.get_num_updates())
+    return extra
+
+
+def apply() -> None:
+    @wrap(Trainer, "load_checkpoint", ["self", "filename", "reset_optimizer", "reset_lr_scheduler", "optimizer_overrides", "reset_meters"])
+    def load_checkpoint(
+        original: Any,
+        self: Any,
+        filename: str,
+        reset_optimizer: bool = False,
+        reset_lr_scheduler: bool = False,
+        optimizer_overrides: Any = None,
+        reset_meters: bool = False,
+    ) -> Any:
+        if flag := left_to_fairseq(self.cfg):
+            logger.warning("With %s, fairseq's own loader runs: no rule is applied and no row is matched.", flag)
+            return original(self, filename, reset_optimizer, reset_lr_scheduler, optimizer_overrides, reset_meters)
+        cluster = cluster_of(self)
+        saving.name_run(self, cluster)
+        choice = getattr(filename, "choice", None) or Choice(local_path(os.fspath(filename)), reset_optimizer, reset_lr_scheduler, reset_meters)
+        disk = Transfer(cluster)
+        if not cluster.lead(0, lambda: exists(choice.path, disk)):
+            self._optim_history = []
+            logger.info("No existing checkpoint found %s", filename)
+            return None
+        return _load(self, choice, optimizer_overrides)
