@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,15 +24,23 @@ def _repeatable(metavar: str, text: str) -> Any:
 
 @dataclass(frozen=True)
 class Options:
-    from_dict: tuple[str, ...] = _option("FILE[,FILE]", "the dictionary that the checkpoint was trained with (source, target)", ())
+    from_dict: tuple[str, ...] = _option(
+        "FILE[,FILE]", "the dictionary that the checkpoint was trained with (source, target)", ()
+    )
     from_langs: str | None = _option("LIST", "its languages in row order: comma-separated, a file, or a family's name")
     new_rows: str | None = _option("|".join(_NEW_ROWS), "how a new symbol starts (default: mean)", choices=_NEW_ROWS)
-    copy_rows: tuple[str, ...] = _repeatable("NEW=OLD[,...]", "start a new symbol from an old one; @FILE reads the pairs")
-    allow_new: tuple[str, ...] = _repeatable("GLOB[,...]", "parameters that the file may lack; they keep their initialisation")
+    copy_rows: tuple[str, ...] = _repeatable(
+        "NEW=OLD[,...]", "start a new symbol from an old one; @FILE reads the pairs"
+    )
+    allow_new: tuple[str, ...] = _repeatable(
+        "GLOB[,...]", "parameters that the file may lack; they keep their initialisation"
+    )
     allow_unused: tuple[str, ...] = _repeatable("GLOB[,...]", "tensors in the file that the model may lack")
     skip: tuple[str, ...] = _repeatable("GLOB[,...]", "tensors in the file that are not loaded")
     rename: tuple[str, ...] = _repeatable("OLD=NEW[,...]", "change a prefix of the file's names")
-    resize_positions: bool = field(default=False, metadata={"action": "store_true", "help": "cut or extend learned positions to the model's"})
+    resize_positions: bool = field(
+        default=False, metadata={"action": "store_true", "help": "cut or extend learned positions to the model's"}
+    )
     report: str | None = _option("FILE", "also write the report as JSON")
     # How the user spells an option, for messages: `--upgrade-` in fairseq, `--` offline, nothing in Python.
     prefix: str = "--upgrade-"
@@ -78,12 +86,12 @@ class Options:
         return dataclasses.replace(self, from_dict=(), from_langs=None, skip=(), rename=())
 
 
-def add_arguments(parser: argparse.ArgumentParser, prefix: str) -> None:
+def add_arguments(parser: argparse.ArgumentParser, prefix: str, only: Collection[str] | None = None) -> None:
     """Values arrive as `upgrade_NAME`, and only when given."""
     group = parser.add_argument_group("checkpoint upgrade")
     for option in dataclasses.fields(Options):
         flag = prefix + option.name.replace("_", "-")
-        if option.metadata and flag not in parser._option_string_actions:
+        if option.metadata and (only is None or option.name in only) and flag not in parser._option_string_actions:
             group.add_argument(flag, dest=f"upgrade_{option.name}", default=argparse.SUPPRESS, **option.metadata)
 
 

@@ -26,7 +26,9 @@ def fold(names: Iterable[str], most: int = 6) -> str:
         match = _NUMBER.search(name)
         key = (name[: match.start()], name[match.end() :]) if match else (name, None)
         layers.setdefault(key, []).extend([int(match[0])] if match else [])
-    return few([head if tail is None else head + _ranges(numbers) + tail for (head, tail), numbers in layers.items()], most)
+    return few(
+        [head if tail is None else head + _ranges(numbers) + tail for (head, tail), numbers in layers.items()], most
+    )
 
 
 def _ranges(numbers: list[int]) -> str:

@@ -93,7 +93,10 @@ class Checkpoint:
 
     @property
     def saved_position(self) -> tuple[int, int]:
-        return self.position or (self.trained_on, self.extra_state.get("train_iterator", {}).get("iterations_in_epoch", 0))
+        return self.position or (
+            self.trained_on,
+            self.extra_state.get("train_iterator", {}).get("iterations_in_epoch", 0),
+        )
 
     def iterator_for(self, world_size: int) -> dict[str, Any]:
         """`train_iterator` counts each rank's batches. Rounding down repeats a few batches, and skips none."""

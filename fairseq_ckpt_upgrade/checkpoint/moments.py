@@ -57,6 +57,8 @@ def join_entries(holder: Holder, entries: dict[str, dict[str, Any]], sharded: bo
     joined = dict(template)
     for key, value in template.items():
         if isinstance(value, LazyTensor):
-            parts = [present[m][key] if m in present else LazyTensor.zeros(value.dtype, m.shape) for m in holder.members]
+            parts = [
+                present[m][key] if m in present else LazyTensor.zeros(value.dtype, m.shape) for m in holder.members
+            ]
             joined[key] = join_widest(parts, key).reshape(holder.shape())
     return joined

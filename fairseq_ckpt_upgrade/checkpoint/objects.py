@@ -17,6 +17,14 @@ class StoredDictionary:
     attributes: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Tied:
+    """A tensor that is written once for all names of the parameter `name`. Tensors that are merely equal are not."""
+
+    name: str
+    tensor: Any
+
+
 class Scalar(NamedTuple):
     """A tensor without dimensions in optimizer state, such as torch's `step`."""
 

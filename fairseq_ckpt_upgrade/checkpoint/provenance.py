@@ -21,12 +21,15 @@ class Provenance:
     rules: list[str] = field(default_factory=list)
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
     ties: dict[str, str] = field(default_factory=dict)
+    # What a transformers model had and fairseq has no place for: plain data and small tensors.
+    foreign: dict[str, Any] = field(default_factory=dict)
 
-    def to_data(self) -> dict[str, Any]:
+    def to_data(self, with_symbols: bool = True) -> dict[str, Any]:
+        """Of a shard set, only the first file has the symbols."""
         # Words are one JSON string, since fairseq walks every list in a checkpoint at each save and load.
         texts: dict[tuple[str, ...], str] = {}
         vocabularies = {}
-        for side, known in self.vocabularies.items():
+        for side, known in self.vocabularies.items() if with_symbols else ():
             if known.words is not None and known.words not in texts:
                 texts[known.words] = json.dumps(known.words, ensure_ascii=False, separators=(",", ":"))
             vocabularies[side] = {
@@ -42,6 +45,7 @@ class Provenance:
             "rules": list(self.rules),
             "vocabularies": vocabularies,
             "ties": dict(self.ties),
+            "foreign": self.foreign if with_symbols else {},
         }
 
     @classmethod
@@ -51,14 +55,24 @@ class Provenance:
         words = {text: _strings(json.loads(text)) for text in texts}
         vocabularies = {
             str(side): Vocabulary(
-                int(known["word_count"]), words.get(known["words"]), _strings(known["languages"]), _strings(known["tail"])
+                int(known["word_count"]),
+                words.get(known["words"]),
+                _strings(known["languages"]),
+                _strings(known["tail"]),
             )
             for side, known in data["vocabularies"].items()
         }
         if any(known.words is not None and len(known.words) != known.word_count for known in vocabularies.values()):
             raise ValueError("the recorded words disagree with their count")
         ties = {str(alias): str(name) for alias, name in data["ties"].items()}
-        return cls(str(data["written_by"]), str(data["origin"]), list(_strings(data["rules"])), vocabularies, ties)
+        return cls(
+            str(data["written_by"]),
+            str(data["origin"]),
+            list(_strings(data["rules"])),
+            vocabularies,
+            ties,
+            dict(data["foreign"]),
+        )
 
 
 def _strings(values: Any) -> tuple[str, ...]:

@@ -28,6 +28,10 @@ def renamed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def settings_to_repair(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     """Also what the weights contradict: the first mBART upload has embedding norms that its settings don't build."""
     changes = renamed_settings(settings)
-    if "encoder.layernorm_embedding.weight" in names and settings.get("arch") and not settings.get("layernorm_embedding"):
+    if (
+        "encoder.layernorm_embedding.weight" in names
+        and settings.get("arch")
+        and not settings.get("layernorm_embedding")
+    ):
         changes["layernorm_embedding"] = True
     return changes

@@ -62,6 +62,12 @@ class Vocabulary:
             words[len(SPECIALS)] = words[len(SPECIALS)].lstrip(_MARK) or _MARK
         return cls(start, tuple(words), tuple(symbols[start:stop]), tuple(symbols[stop:]))
 
+    def followed_by(self, languages: tuple[str, ...], tail: tuple[str, ...]) -> Vocabulary:
+        """As a task extends this dictionary: a symbol that it has already gets no row."""
+        base = Vocabulary(len(self), tuple(map(str, self.symbols))) if languages and self.tail else self
+        new = tuple(symbol for symbol in tail if symbol not in self.tail)
+        return Vocabulary(base.word_count, base.words, base.languages + languages, base.tail + new)
+
     def __len__(self) -> int:
         return self.word_count + len(self.languages) + len(self.tail)
 

@@ -42,12 +42,21 @@ def likely_copies(weights: Weights, known: Mapping[str, str]) -> dict[str, str]:
 
 def omitted_aliases(names: Collection[str], settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Aliases that FSDP's metadata leaves out, with the name that each copies. `names` may grow meanwhile."""
-    source, target, output = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "decoder.output_projection.weight"
+    source, target, output = (
+        "encoder.embed_tokens.weight",
+        "decoder.embed_tokens.weight",
+        "decoder.output_projection.weight",
+    )
     all_shared = settings.get("share_all_embeddings")
     if all_shared and source in names and target not in names and any(n.startswith("decoder.") for n in names):
         yield target, source
     output_shared = all_shared or settings.get("share_decoder_input_output_embed")
-    if output_shared and target in names and output not in names and "decoder.layers.0.self_attn.q_proj.weight" in names:
+    if (
+        output_shared
+        and target in names
+        and output not in names
+        and "decoder.layers.0.self_attn.q_proj.weight" in names
+    ):
         if not any(name.startswith("decoder.adaptive_softmax.") for name in names):
             yield output, target
     if "encoder.lm_head.bias" in names and "encoder.lm_head.weight" not in names:

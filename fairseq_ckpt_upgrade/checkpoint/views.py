@@ -1,4 +1,4 @@
-"""Lazy tensors that are more than a list of runs: strided views and changes of dtype."""
+"""Lazy tensors that are more than a list of runs: strided views, changes of dtype and means."""
 
 from __future__ import annotations
 
@@ -89,3 +89,25 @@ def join_widest(parts: Sequence[LazyTensor], name: str) -> LazyTensor:
     dtypes = {part.dtype for part in parts}
     dtype = dtypes.pop() if len(dtypes) == 1 else "float64" if "float64" in dtypes else "float32"
     return concatenate([cast(part, dtype, name) for part in parts])
+
+
+class _Mean(Source):
+    def __init__(self, parts: Sequence[LazyTensor]) -> None:
+        self._parts = parts
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        return self._parts
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        from . import arrays
+
+        total = arrays.decode(buffer, "float32")
+        total[:] = 0
+        for part in self._parts:
+            total += arrays.to_array(part.elements(offset // 4, offset // 4 + len(total)))
+        total /= len(self._parts)
+
+
+def mean(parts: Sequence[LazyTensor]) -> LazyTensor:
+    """Summed in float32, a chunk at a time."""
+    return LazyTensor.over(_Mean(parts), "float32", parts[0].shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 
 from ..errors import UpgradeError
-from ._fairseq_ckpt_upgrade_startup import watch
+from ._fairseq_ckpt_upgrade_startup import watch as watch
 
 
 def import_fairseq(purpose: str) -> None:

@@ -30,6 +30,10 @@ def note_configuration(cfg: Any) -> None:
     _requested = bool(cfg.common.cpu)
 
 
+def requested() -> contextlib.AbstractContextManager[None]:
+    return swapped(sys.modules[__name__], "_requested", True)
+
+
 def in_use() -> bool:
     return _requested or not torch.cuda.is_available()
 

@@ -65,8 +65,16 @@ def _gather_any_optimizer_state() -> None:
         unit_of = {parameter: index for index, unit in enumerate(units) for parameter in unit.params}
         parameters = list(optim.params)
         stored = optim.state_dict()
-        numbers_only = all(not torch.is_tensor(v) or v.dim() for entry in stored["state"].values() for v in entry.values())
-        if self.world_size > 1 and self.flatten_parameters and numbers_only and len(parameters) == len(unit_of) and all(p in unit_of for p in parameters):
+        numbers_only = all(
+            not torch.is_tensor(v) or v.dim() for entry in stored["state"].values() for v in entry.values()
+        )
+        if (
+            self.world_size > 1
+            and self.flatten_parameters
+            and numbers_only
+            and len(parameters) == len(unit_of)
+            and all(p in unit_of for p in parameters)
+        ):
             return original(self, optim, **keywords)  # type: ignore[no-any-return]
         entries: list[dict[str, Any]] = []
         owners: list[int | None] = []

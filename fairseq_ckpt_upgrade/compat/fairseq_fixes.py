@@ -36,7 +36,9 @@ def _restore_numpy_names() -> None:
 def _trust_own_broadcasts() -> None:
     """From torch 2.6 on, `torch.load` refuses the objects that one rank sends to another."""
     if "weights_only" in inspect.signature(torch.load).parameters:
-        distributed_utils.torch = Overlay(distributed_utils.torch, load=functools.partial(torch.load, weights_only=False))
+        distributed_utils.torch = Overlay(
+            distributed_utils.torch, load=functools.partial(torch.load, weights_only=False)
+        )
 
 
 def _allow_bart_with_denoising() -> None:

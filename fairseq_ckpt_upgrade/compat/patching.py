@@ -14,7 +14,9 @@ from ..errors import UpgradeError
 _ABSENT = object()
 
 
-def wrap(owner: Any, name: str, expects: Sequence[str] = (), everywhere: bool = False) -> Callable[[Callable[..., Any]], Any]:
+def wrap(
+    owner: Any, name: str, expects: Sequence[str] = (), everywhere: bool = False
+) -> Callable[[Callable[..., Any]], Any]:
     """Decorator: replace `owner.name` with the function, which gets the original as its first argument.
 
     `expects` are the leading parameters that the patch relies on. With `everywhere`, modules that imported the

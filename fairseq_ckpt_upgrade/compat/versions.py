@@ -20,4 +20,6 @@ def warn_if_untested() -> None:
     ]
     if untested and _WARNED not in os.environ and os.environ.get("RANK", "0") == "0":
         os.environ[_WARNED] = "1"
-        logging.getLogger("fairseq_ckpt_upgrade").warning("fairseq_ckpt_upgrade has not been tested with %s.", " or ".join(untested))
+        logging.getLogger("fairseq_ckpt_upgrade").warning(
+            "fairseq_ckpt_upgrade has not been tested with %s.", " or ".join(untested)
+        )

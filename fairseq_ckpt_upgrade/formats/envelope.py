@@ -47,7 +47,10 @@ def todays_envelope(content: Any) -> dict[str, Any]:
     early = {key: state.pop(key) for key in ("epoch", "batch_offset", "val_loss") if key in state}
     extra = state["extra_state"] = {**early, **(state.get("extra_state") or {})}
     extra.pop("train_meters", None)  # objects of a class that is gone; nothing has read them since 0.9
-    position = dict(extra.get("train_iterator") or {"epoch": extra.get("epoch", 1), "iterations_in_epoch": extra.get("batch_offset", 0)})
+    position = dict(
+        extra.get("train_iterator")
+        or {"epoch": extra.get("epoch", 1), "iterations_in_epoch": extra.get("batch_offset", 0)}
+    )
     position["epoch"] = max(int(position.get("epoch", 1)), 1)
     if "iterations_in_epoch" in position:
         position["iterations_in_epoch"] = int(position["iterations_in_epoch"])
@@ -84,8 +87,10 @@ def read_single(source: TorchFile, state: dict[str, Any]) -> Checkpoint:
     weights = checkpoint.weights = tensors_in(state["model"])
     recorded = checkpoint.provenance.ties if checkpoint.provenance else {}
     ties = regrouped(shared_storage(weights), {a: b for a, b in recorded.items() if a in weights and b in weights})
-    checkpoint.ties = regrouped(ties, likely_copies(weights, ties))
-    checkpoint.averages = {key: tensors_in(state["extra_state"][key]) for key in AVERAGE_KEYS if state["extra_state"].get(key)}
+    checkpoint.ties = ties if checkpoint.provenance else regrouped(ties, likely_copies(weights, ties))
+    checkpoint.averages = {
+        key: tensors_in(state["extra_state"][key]) for key in AVERAGE_KEYS if state["extra_state"].get(key)
+    }
     placed = Placement.of_file(state)
     if state.get("last_optimizer_state") is not None:
         checkpoint.optimizer = read_optimizer(checkpoint, [state["last_optimizer_state"]], placed.optimizer_holders)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable
 
 from ..checkpoint import Checkpoint, OptimizerState, provenance
 from ..checkpoint.moments import rank_slice
+from ..checkpoint.objects import Tied
 from ..checkpoint.settings import with_settings
 from ..checkpoint.tensors import Weights
 from ..checkpoint.views import join_widest
@@ -18,11 +18,14 @@ from .optimizer_state import whole_entries, write_consolidated, write_optimizer
 from .placement import Placement
 
 
-def _content(checkpoint: Checkpoint, envelope: dict[str, Any], model: Weights, averages: dict[str, Weights]) -> dict[str, Any]:
+def _content(
+    checkpoint: Checkpoint, envelope: dict[str, Any], weights: Weights, averages: dict[str, Weights], rank: int = 0
+) -> dict[str, Any]:
+    model = {name: Tied(checkpoint.ties.get(name, name), tensor) for name, tensor in weights.items()}
     content = {**envelope, "model": OrderedDict({**model, **checkpoint.attachments})}
     content["extra_state"] = {**envelope.get("extra_state", {}), **averages}
     if checkpoint.provenance is not None:
-        content[provenance.KEY] = checkpoint.provenance.to_data()
+        content[provenance.KEY] = checkpoint.provenance.to_data(with_symbols=rank == 0)
     return content
 
 
@@ -55,26 +58,37 @@ def _local_keys(weights: Weights, checkpoint: Checkpoint, layout: Layout) -> tup
     }
     members = {member.name for member in layout.members}
     first = {checkpoint.ties.get(name, name): name for name in members}
-    aliases = {name: first[root] for name in weights if name not in members and (root := checkpoint.ties.get(name, name)) in first}
+    aliases = {
+        name: first[root]
+        for name in weights
+        if name not in members and (root := checkpoint.ties.get(name, name)) in first
+    }
     if not layout.flattened:
         cut = {name: cut[aliases.get(name, name)] for name in weights if name in cut or name in aliases}
     return cut, {name: tensor for name, tensor in weights.items() if name not in members and name not in aliases}
 
 
-def shard_files(checkpoint: Checkpoint, layout: Layout, world_size: int, ranks: range) -> Iterator[dict[str, Any]]:
+def shard_files(checkpoint: Checkpoint, layout: Layout, world_size: int) -> Callable[[int], dict[str, Any]]:
+    """Each rank's file, made when it is asked for."""
     state = checkpoint.optimizer if isinstance(checkpoint.optimizer, OptimizerState) else None
     entries = whole_entries(state, world_size) if state else []
     model = _local_keys(checkpoint.weights, checkpoint, layout)
     averages = {key: _local_keys(weights, checkpoint, layout) for key, weights in checkpoint.averages.items()}
-    for rank in ranks:
 
-        def local(cut: Weights, whole: Weights, rank: int = rank) -> Weights:
+    def shard(rank: int) -> dict[str, Any]:
+        def local(cut: Weights, whole: Weights) -> Weights:
             return {**{key: rank_slice(tensor, rank, world_size) for key, tensor in cut.items()}, **whole}
 
         envelope = with_settings(checkpoint.envelope, {"distributed_rank": rank})
-        content = _content(checkpoint, envelope, local(*model), {key: local(*parts) for key, parts in averages.items()})
+        content = _content(
+            checkpoint, envelope, local(*model), {key: local(*parts) for key, parts in averages.items()}, rank
+        )
         if state is not None:
             content["last_optimizer_state"] = write_optimizer(state, entries, rank, world_size)
         content["fsdp_metadata"] = write_metadata(layout, rank, world_size)
-        content[placement.KEY] = Placement((rank, world_size), state.holders if state else None, position=checkpoint.position).to_data()
-        yield content
+        placed = Placement(
+            (rank, world_size), state.holders if state and rank == 0 else None, position=checkpoint.position
+        )
+        return {**content, placement.KEY: placed.to_data()}
+
+    return shard

@@ -105,7 +105,9 @@ class InputFile:
         except OSError as error:
             raise UpgradeError(f"can't be read: {error.strerror}.", path=self.path) from error
         if len(buffer) or not unchanged:
-            raise UpgradeError("it changed while it was being read. Wait for its writer, then try again.", path=self.path)
+            raise UpgradeError(
+                "it changed while it was being read. Wait for its writer, then try again.", path=self.path
+            )
 
     def read(self, offset: int, length: int) -> bytes:
         data = bytearray(length)

@@ -31,7 +31,9 @@ def read_layout(metadata: dict[str, Any]) -> Layout:
     for unit in metadata["param_metadata"]:
         path = unit["fsdp_path"]
         if unit.get("no_broadcast_optim_state"):
-            raise UpgradeError(f"it is one part of a mixture-of-experts model ({path} differs by rank), which we don't convert.")
+            raise UpgradeError(
+                f"it is one part of a mixture-of-experts model ({path} differs by rank), which we don't convert."
+            )
         holders = tuple(
             Holder(
                 join(path, key),

@@ -66,8 +66,7 @@ def _parameters(weights: Weights, left_out: Collection[str], prefix: str = "") -
     return [
         Member(prefix + name, tensor.shape)
         for name, tensor in weights.items()
-        if is_float(tensor.dtype)
-        and not (is_bookkeeping(name) or name.endswith(_BUFFERS) or prefix + name in left_out)
+        if is_float(tensor.dtype) and not (is_bookkeeping(name) or name.endswith(_BUFFERS) or prefix + name in left_out)
     ]
 
 
@@ -109,13 +108,17 @@ def _join_shards(holder: Holder, entries: Sequence[dict[str, Any]]) -> dict[str,
         raise UpgradeError(f"the shards keep different state for {holder.key}.")
     for key, value in whole.items():
         if _has_shape(value, holder.shape(len(entries))):
-            whole[key] = concatenate([entry[key] for entry in entries]).elements(0, holder.numel).reshape(holder.shape())
+            whole[key] = (
+                concatenate([entry[key] for entry in entries]).elements(0, holder.numel).reshape(holder.shape())
+            )
         elif any(number(entry[key]) != number(value) for entry in entries):
             raise UpgradeError(f"its {key} of {holder.key} differs from shard to shard.")
     return whole
 
 
-def read_optimizer(checkpoint: Checkpoint, stored: Sequence[Any], recorded: list[Holder] | None) -> OptimizerState | UnnamedState:
+def read_optimizer(
+    checkpoint: Checkpoint, stored: Sequence[Any], recorded: list[Holder] | None
+) -> OptimizerState | UnnamedState:
     """`stored` is each shard's state, or the single file's. `recorded` is the order that we noted in the file."""
     as_read = dataclasses.replace(checkpoint)
 
@@ -149,7 +152,9 @@ def read_optimizer(checkpoint: Checkpoint, stored: Sequence[Any], recorded: list
 
 def whole_entries(state: OptimizerState, world_size: int = 1) -> list[dict[str, Any]]:
     """One entry for each of the optimizer's parameters, before it is cut among ranks."""
-    return [join_entries(holder, state.entries, ranks_sharing(holder, world_size) > 1) for holder in state.holders or ()]
+    return [
+        join_entries(holder, state.entries, ranks_sharing(holder, world_size) > 1) for holder in state.holders or ()
+    ]
 
 
 def _stored(state: OptimizerState, entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -160,7 +165,9 @@ def _stored(state: OptimizerState, entries: Sequence[dict[str, Any]]) -> dict[st
     }
 
 
-def write_optimizer(state: OptimizerState, entries: Sequence[dict[str, Any]], rank: int = 0, world_size: int = 1) -> dict[str, Any]:
+def write_optimizer(
+    state: OptimizerState, entries: Sequence[dict[str, Any]], rank: int = 0, world_size: int = 1
+) -> dict[str, Any]:
     """What a rank's optimizer would have saved, given `whole_entries`."""
 
     def share(holder: Holder, entry: dict[str, Any]) -> dict[str, Any]:

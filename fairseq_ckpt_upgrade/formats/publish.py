@@ -8,17 +8,40 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import io
 import json
 import os
 import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable
 
 from ..errors import UpgradeError
 
 _STAGING_SUFFIX = ".partial"
+_WRITE_BACK_BYTES = 16 << 20
+
+# Told of each number of bytes done.
+Advance = Callable[[int], object]
+# Writes some of an output's files into a folder.
+Part = Callable[[Path, Advance], object]
+
+
+class OutputFile(io.BufferedWriter):
+    """Starts the disk on what is written so far, so that the last sync has little left to wait for."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self._handed_over = 0
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        waiting = self.tell() - self._handed_over
+        if waiting >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.fileno(), self._handed_over, waiting, os.POSIX_FADV_DONTNEED)
+            self._handed_over += waiting
+        return count
 
 
 def sync(path: str | Path) -> None:
@@ -35,7 +58,9 @@ def writing(path: str) -> Iterator[None]:
         yield
     except OSError as error:
         cause = error.strerror or error
-        raise UpgradeError(f"can't be written: {cause}. Free some space, or choose another place.", path=path) from error
+        raise UpgradeError(
+            f"can't be written: {cause}. Free some space, or choose another place.", path=path
+        ) from error
 
 
 @dataclass
@@ -60,7 +85,9 @@ class Destination:
         return cls(path, Path(path).parent, name, name.__eq__, force, inputs)
 
     @classmethod
-    def of_folder(cls, path: str, key: str, replaces: Callable[[str], bool], force: bool, inputs: Collection[str]) -> Destination:
+    def of_folder(
+        cls, path: str, key: str, replaces: Callable[[str], bool], force: bool, inputs: Collection[str]
+    ) -> Destination:
         """In a folder that exists, other people's files stay."""
         if os.path.isdir(path):
             return cls(path, Path(path), key, replaces, force, inputs)
@@ -73,15 +100,21 @@ class Destination:
         """The entries that would be replaced."""
         with writing(self.path):
             present = os.listdir(self.folder) if self.folder.exists() else []
-        old = sorted((name for name in present if name in new or self.replaces(name)), key=lambda name: (name != self.key, name))
+        old = sorted(
+            (name for name in present if name in new or self.replaces(name)), key=lambda name: (name != self.key, name)
+        )
         inputs = {(status.st_dev, status.st_ino) for status in map(os.stat, filter(os.path.exists, self.inputs))}
         for path in (self.folder / name for name in old):
             if path.exists() and (path.stat().st_dev, path.stat().st_ino) in inputs:
-                raise UpgradeError("it is an input, and inputs are never replaced. Choose another output.", path=str(path))
+                raise UpgradeError(
+                    "it is an input, and inputs are never replaced. Choose another output.", path=str(path)
+                )
             if os.path.lexists(path) and not (path.is_file() or path.is_symlink()):
                 raise UpgradeError("it is a folder or a device. Name a file to write.", path=str(path))
         if old and not self.force:
-            raise UpgradeError("it exists. Choose another output, or pass --force to replace it.", path=str(self.folder / old[0]))
+            raise UpgradeError(
+                "it exists. Choose another output, or pass --force to replace it.", path=str(self.folder / old[0])
+            )
         return old
 
     @contextlib.contextmanager
@@ -114,7 +147,9 @@ class Destination:
             except OSError:  # a file system without locks
                 ours = True
             if not ours:
-                raise UpgradeError("another run is writing it. Wait for that run, or choose another output.", path=self.path)
+                raise UpgradeError(
+                    "another run is writing it. Wait for that run, or choose another output.", path=self.path
+                )
             yield
 
     def _exchange(self, staging: Path) -> None:

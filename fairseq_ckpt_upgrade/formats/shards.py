@@ -138,11 +138,15 @@ def _check_places(shards: Sequence[_Shard], layout: Layout, fingerprints: Sequen
     for rank, (shard, fingerprint) in enumerate(zip(shards, fingerprints)):
         claimed = shard.recorded[0] if shard.recorded else shard.stored_rank if ranks_are_stored else rank
         if claimed != rank:
-            raise IncompleteSet(f"it is shard {claimed} under the name of shard {rank}. Put the right file there.", path=shard.path)
+            raise IncompleteSet(
+                f"it is shard {claimed} under the name of shard {rank}. Put the right file there.", path=shard.path
+            )
         if not shard.recorded and not ranks_are_stored and seen.setdefault(fingerprint, shard.path) != shard.path:
             raise IncompleteSet(f"it repeats {seen[fingerprint]}. Put shard {rank} there.", path=shard.path)
         if not shard.fits(layout, count) or shard.paddings != [padding(h.numel, rank, count) for h in layout.holders]:
-            raise IncompleteSet(f"its lengths are not those of shard {rank} of {count}. Put the right file there.", path=shard.path)
+            raise IncompleteSet(
+                f"its lengths are not those of shard {rank} of {count}. Put the right file there.", path=shard.path
+            )
 
 
 def _join(parts: Sequence[Weights], checkpoint: Checkpoint, layout: Layout) -> Weights:
@@ -208,23 +212,33 @@ def read_set(path: str, disk: Disk, opened: TorchFile | None = None) -> Checkpoi
             raise IncompleteSet(f"it is one of {count} shards. Name them {shard_path(path, 0)} and so on.", path=path)
         if missing := sorted(set(range(1, count)) - set(present)):
             listed = ", ".join(os.path.basename(shard_path(name, rank)) for rank in missing[:5])
-            raise IncompleteSet(f"{len(missing)} of its {count} shards missing: {listed}. Put all shards in one folder.", path=name)
+            raise IncompleteSet(
+                f"{len(missing)} of its {count} shards missing: {listed}. Put all shards in one folder.", path=name
+            )
         for rank in range(1, count):
             source, state = read(rank)
             with blaming(source.file.path):
                 shards.append(_Shard.of(source.file.path, state))
                 _check_same_save(shards[0], shards[-1], read_layout(state["fsdp_metadata"]) == layout)
             checkpoint.files.append(source.file)
-        _check_places(shards, layout, [tuple(region.crc or file.fingerprint for region in file.regions) for file in checkpoint.files])
+        _check_places(
+            shards,
+            layout,
+            [tuple(region.crc or file.fingerprint for region in file.regions) for file in checkpoint.files],
+        )
     except IncompleteSet as error:
         error.first = checkpoint
         raise
     if stale := [rank for rank in present if rank >= count and not renamed]:
-        checkpoint.warnings.append(f"Shards {stale[0]} to {stale[-1]} are left from a larger set, and were ignored: this one has {count}.")
+        checkpoint.warnings.append(
+            f"Shards {stale[0]} to {stale[-1]} are left from a larger set, and were ignored: this one has {count}."
+        )
     with blaming(name):
         checkpoint.weights = _join([shard.weights for shard in shards], checkpoint, layout)
         checkpoint.ties = regrouped(shared_storage(checkpoint.weights))
-        checkpoint.averages = {key: _join([s.averages[key] for s in shards], checkpoint, layout) for key in shards[0].averages}
+        checkpoint.averages = {
+            key: _join([s.averages[key] for s in shards], checkpoint, layout) for key in shards[0].averages
+        }
         if shards[0].optimizer is not None:
             checkpoint.optimizer = read_optimizer(checkpoint, [shard.optimizer for shard in shards], holders)
     return checkpoint
@@ -236,4 +250,6 @@ def _check_same_save(first: _Shard, other: _Shard, same_layout: bool) -> None:
         raise IncompleteSet(f"it holds another model or layout than {first.path}. {fix}")
     for what, value in first.run.items():
         if other.run[what] != value:
-            raise IncompleteSet(f"it is from another save: its {what} is {other.run[what]}, and {value} in {first.path}. {fix}")
+            raise IncompleteSet(
+                f"it is from another save: its {what} is {other.run[what]}, and {value} in {first.path}. {fix}"
+            )

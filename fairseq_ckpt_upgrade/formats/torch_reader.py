@@ -147,13 +147,19 @@ def _read_zip(file: InputFile, stream: BinaryIO) -> TorchFile:
         if record is None:
             raise UpgradeError(f"it is damaged: the record {name} is missing. {_AGAIN}")
         if record.compress_type != zipfile.ZIP_STORED:
-            raise UpgradeError("its records were compressed after saving. Use the original, or repack it with `zip -0`.")
+            raise UpgradeError(
+                "its records were compressed after saving. Use the original, or repack it with `zip -0`."
+            )
         if not 0 <= record.header_offset <= file.size - _LOCAL_HEADER.size:
             raise UpgradeError(_CUT)
         # The central directory lacks the padding that aligns the data.
         signature, name_length, extra_length = _LOCAL_HEADER.unpack(file.read(record.header_offset, _LOCAL_HEADER.size))
         region.start = record.header_offset + _LOCAL_HEADER.size + name_length + extra_length
-        if signature != b"PK\x03\x04" or record.file_size < region.length or region.start + record.file_size > file.size:
+        if (
+            signature != b"PK\x03\x04"
+            or record.file_size < region.length
+            or region.start + record.file_size > file.size
+        ):
             raise UpgradeError(f"it is damaged: the record {name} is misplaced or too short. {_AGAIN}")
         region.length = record.file_size
         region.crc = record.CRC or None  # torch can be told to leave checksums at zero

@@ -9,11 +9,13 @@ import struct
 import zipfile
 from argparse import Namespace
 from collections import OrderedDict
+from pathlib import Path
 from typing import Any, BinaryIO, Callable, NamedTuple
 
 from ..checkpoint.dtypes import DTYPES
-from ..checkpoint.objects import Scalar, Size, StoredDictionary
+from ..checkpoint.objects import Scalar, Size, StoredDictionary, Tied
 from ..checkpoint.tensors import CHUNK_BYTES, LazyTensor
+from .publish import Advance, OutputFile
 
 _ALIGNMENT = 64
 _LOCAL_HEADER_BYTES = 30
@@ -39,7 +41,7 @@ class _Pickler(pickle._Pickler):
     def __init__(self, stream: BinaryIO) -> None:
         super().__init__(stream, protocol=2)
         self.fast = True  # a memo by identity would make the bytes depend on which objects are shared
-        self.storages: dict[LazyTensor, _Storage] = {}
+        self.storages: dict[str | int, _Storage] = {}
         self._texts: dict[str, int] = {}
 
     def persistent_id(self, value: Any) -> Any:
@@ -53,11 +55,9 @@ class _Pickler(pickle._Pickler):
         elif isinstance(value, Scalar):
             self.save(LazyTensor.of_number(value.value, value.dtype))
         elif isinstance(value, LazyTensor):
-            flat = value.resolved().reshape((value.numel,))
-            storage = self.storages.setdefault(flat, _Storage(str(len(self.storages)), flat))
-            strides = tuple(math.prod(value.shape[axis + 1 :]) for axis in range(len(value.shape)))
-            arguments = (storage, 0, tuple(value.shape), strides, False, OrderedDict())
-            self._call(_Name("torch._utils", "_rebuild_tensor_v2"), arguments)
+            self._tensor(len(self.storages), value)
+        elif isinstance(value, Tied):
+            self._tensor(value.name, value.tensor)
         elif isinstance(value, Size):
             self._call(_Name("torch", "Size"), (tuple(value),))
         elif isinstance(value, set):
@@ -72,6 +72,12 @@ class _Pickler(pickle._Pickler):
             super().save(value, save_persistent_id)  # type: ignore[misc]
             if isinstance(value, str) and len(value) > _LONG_TEXT:
                 self.write(pickle.LONG_BINPUT + struct.pack("<I", self._texts.setdefault(value, len(self._texts))))
+
+    def _tensor(self, owner: str | int, tensor: LazyTensor) -> None:
+        storage = self.storages.setdefault(owner, _Storage(str(len(self.storages)), tensor))
+        strides = tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape)))
+        arguments = (storage, 0, tuple(tensor.shape), strides, False, OrderedDict())
+        self._call(_Name("torch._utils", "_rebuild_tensor_v2"), arguments)
 
     def _call(self, name: _Name, arguments: tuple[Any, ...], instruction: bytes = pickle.REDUCE) -> None:
         self.save(name)
@@ -92,16 +98,16 @@ class TorchArchive:
         pickler = _Pickler(stream)
         pickler.dump(content)
         self._pickle = stream.getvalue()
-        self.tensors = list(pickler.storages)
+        self.tensors = [storage.tensor for storage in pickler.storages.values()]
 
     @property
     def nbytes(self) -> int:
         """Without the zip's own headers."""
         return len(self._pickle) + sum(tensor.nbytes for tensor in self.tensors)
 
-    def write(self, stream: BinaryIO, advance: Callable[[int], object]) -> None:
+    def write(self, path: Path, advance: Advance) -> None:
         buffer = memoryview(bytearray(min(CHUNK_BYTES, self.nbytes)))
-        with zipfile.ZipFile(stream, "w") as archive:
+        with OutputFile(path) as stream, zipfile.ZipFile(stream, "w") as archive:
 
             def record(name: str) -> Any:
                 info = zipfile.ZipInfo(f"archive/{name}")

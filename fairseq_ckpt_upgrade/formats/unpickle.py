@@ -8,9 +8,7 @@ from types import SimpleNamespace
 from typing import Any, BinaryIO, Callable, NamedTuple
 
 from ..checkpoint.dtypes import DTYPES
-from ..checkpoint.objects import Size, StoredDictionary
 from ..checkpoint.tensors import LazyTensor
-from ..checkpoint.views import as_strided, reach
 from ..errors import UpgradeError
 from . import limits
 
@@ -149,7 +147,9 @@ _INSTRUCTIONS: dict[bytes, Callable[[Any], None]] = {
     pickle.SETITEMS: lambda self: self._set_items(self.pop_mark()),
     pickle.EMPTY_SET: lambda self: self.stack.append(Instance("builtins.set", ())),
     pickle.ADDITEMS: lambda self: self._append_items(self.pop_mark()),
-    pickle.FROZENSET: lambda self: (lambda items: self.stack.append(Instance("builtins.set", (items,))))(self.pop_mark()),
+    pickle.FROZENSET: lambda self: (lambda items: self.stack.append(Instance("builtins.set", (items,))))(
+        self.pop_mark()
+    ),
     **dict.fromkeys(
         (pickle.INST, pickle.OBJ, pickle.DICT, pickle.EXT1, pickle.EXT2, pickle.EXT4, pickle.BYTEARRAY8),
         _Reader._unsupported,

@@ -37,7 +37,9 @@ def replace(weights: Weights, changes: dict[str, Weights], rule: str) -> Weights
     for old, tensor in weights.items():
         for new, value in changes.get(old, {old: tensor}).items():
             if came_from.setdefault(new, old) != old:
-                raise UpgradeError(f"{rule} would make {new} from both {came_from[new]} and {old}. Only one can be kept.")
+                raise UpgradeError(
+                    f"{rule} would make {new} from both {came_from[new]} and {old}. Only one can be kept."
+                )
             result[new] = value
     return result
 
@@ -69,7 +71,11 @@ class Registered(NamedTuple):
         matching = [path for path in dict.fromkeys(itertools.chain(*paths)) if fnmatch.fnmatchcase(path, self.scope)]
         # `layers.*` means each layer, not also everything inside one.
         found = set(matching)
-        return [p for p in matching if p.count(".") <= depth or not any(".".join(p.split(".")[:n]) in found for n in range(1, p.count(".") + 1))]
+        return [
+            p
+            for p in matching
+            if p.count(".") <= depth or not any(".".join(p.split(".")[:n]) in found for n in range(1, p.count(".") + 1))
+        ]
 
 
 REGISTERED: dict[str, Registered] = {}

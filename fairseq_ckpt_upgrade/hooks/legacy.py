@@ -77,7 +77,10 @@ def split_fused_attention(weights: Weights, context: Context) -> Changes:
             if not tensor.shape or tensor.shape[0] % 3:
                 raise UpgradeError(f"{name} has shape {list(tensor.shape)}, which is not three equal projections.")
             third = tensor.shape[0] // 3
-            yield name, {f"{prefix}{p}_proj.{kind}": tensor.rows(i * third, (i + 1) * third) for i, p in enumerate("qkv")}
+            yield (
+                name,
+                {f"{prefix}{p}_proj.{kind}": tensor.rows(i * third, (i + 1) * third) for i, p in enumerate("qkv")},
+            )
 
 
 def rename_unequal_attention(weights: Weights, context: Context) -> Changes:
@@ -109,7 +112,11 @@ def add_output_projection(weights: Weights, context: Context) -> Changes:
             continue
         if old in weights:
             yield old, {output: weights[old]}
-        elif prefix.endswith("decoder.") and not untied and not any(n.startswith(f"{prefix}adaptive_softmax.") for n in weights):
+        elif (
+            prefix.endswith("decoder.")
+            and not untied
+            and not any(n.startswith(f"{prefix}adaptive_softmax.") for n in weights)
+        ):
             if context.wanted is None or context.wants(output):
                 yield name, {name: weights[name], output: weights[name]}
 
@@ -138,5 +145,7 @@ def refuse_unversioned_adaptive_softmax(weights: Weights, context: Context) -> C
     """The first adaptive softmax computed something else, and no later release can use its weights."""
     for name, prefix in _ending(weights, "adaptive_softmax.head.weight"):
         if f"{prefix}adaptive_softmax.version" not in weights:
-            raise UpgradeError(f"{name} is from an adaptive softmax that fairseq dropped in 2018. Use the release that wrote it.")
+            raise UpgradeError(
+                f"{name} is from an adaptive softmax that fairseq dropped in 2018. Use the release that wrote it."
+            )
     yield from ()

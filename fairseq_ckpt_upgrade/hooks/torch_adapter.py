@@ -13,7 +13,7 @@ from typing import Any, Callable
 import torch
 from torch.utils._pytree import tree_map
 
-from ..checkpoint.objects import Scalar, Size, StoredDictionary
+from ..checkpoint.objects import Scalar, Size, StoredDictionary, Tied
 from ..checkpoint.tensors import Computed, LazyTensor, Weights
 from ..checkpoint.views import as_strided
 from ..errors import UpgradeError
@@ -46,6 +46,8 @@ def as_loaded(value: Any, made: dict[LazyTensor, torch.Tensor] | None = None) ->
         if value not in made:
             made[value] = to_torch(value)
         return made[value]
+    if isinstance(value, Tied):
+        return as_loaded(value.tensor, made)
     if isinstance(value, Scalar):
         return torch.tensor(value.value, dtype=getattr(torch, value.dtype))
     if isinstance(value, Size):
@@ -151,8 +153,12 @@ class Deferred(torch.Tensor):
                 return Deferred.of(first._lazy_view())
             # Operations such as `t_` and `squeeze_` change a tensor's own shape, which a wrapper can't follow.
             if torch.Tag.inplace_view in operation.tags:
-                raise NotImplementedError(f"{schema.name} changes a shape in place; assign its out-of-place form instead")
-            if (aliases and not schema.is_mutable and schema.overload_name != "dtype") or schema.name == "aten::_unsafe_view":
+                raise NotImplementedError(
+                    f"{schema.name} changes a shape in place; assign its out-of-place form instead"
+                )
+            if (
+                aliases and not schema.is_mutable and schema.overload_name != "dtype"
+            ) or schema.name == "aten::_unsafe_view":
                 shell = first._view_of(torch.empty(first.storage_of.lazy.numel, dtype=first.dtype, device="meta"))
                 return tree_map(lambda view: Deferred(first.storage_of, view), operation(shell, *args[1:], **kwargs))
 

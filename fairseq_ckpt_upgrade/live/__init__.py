@@ -27,7 +27,9 @@ def target_of(model: LiveModel, settings: dict[str, Any], task: Any = None) -> T
     return Target(dict(model.tensors), dict(model.ties), model.layout, model.vocabularies(task, languages), settings)
 
 
-def load_weights(model: nn.Module, checkpoint: Checkpoint, options: Options, action: str, settings: dict[str, Any], task: Any = None) -> Report:
+def load_weights(
+    model: nn.Module, checkpoint: Checkpoint, options: Options, action: str, settings: dict[str, Any], task: Any = None
+) -> Report:
     """In this process alone."""
     loading = Loading(LiveModel(model), Cluster(alone=True))
     loading.plan(checkpoint, lambda _: (options, Request(action, target_of(loading.model, settings, task))))
@@ -74,17 +76,27 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any 
             slots = _slots_of(inner, live)
             kind = type(inner).__name__.lower()
             world_size = max(slot.world_size for slot in slots)
-            target.optimizer = OptimizerTarget("adam" if kind == "adamw" else kind, world_size=world_size, holders=[slot.holder for slot in slots])
+            target.optimizer = OptimizerTarget(
+                "adam" if kind == "adamw" else kind, world_size=world_size, holders=[slot.holder for slot in slots]
+            )
         return chosen, Request("load", target, keep_optimizer=inner is not None, without_optimizer="optimizer=None")
 
     loading.plan(os.fspath(path), prepare)
     state = loading.result.optimizer
     if inner is not None and not isinstance(state, OptimizerState):
-        raise UpgradeError("its optimizer state can't be assigned to parameters. Pass optimizer=None.", path=os.fspath(path))
+        raise UpgradeError(
+            "its optimizer state can't be assigned to parameters. Pass optimizer=None.", path=os.fspath(path)
+        )
     loading.fill_model()
     if isinstance(state, OptimizerState):
         restore(loading, inner, _slots_of(inner, loading.model), state)
         loading.report.carried.append("optimizer state" + (" and settings" if len(inner.param_groups) == 1 else ""))
-        if type(inner).__name__ == "Adam" and state.group.get("weight_decay") and type(inner).__module__.startswith("torch."):
-            loading.report.warnings.append("fairseq's Adam decays weights as torch's AdamW does, and this optimizer is torch's Adam.")
+        if (
+            type(inner).__name__ == "Adam"
+            and state.group.get("weight_decay")
+            and type(inner).__module__.startswith("torch.")
+        ):
+            loading.report.warnings.append(
+                "fairseq's Adam decays weights as torch's AdamW does, and this optimizer is torch's Adam."
+            )
     return loading.finish()

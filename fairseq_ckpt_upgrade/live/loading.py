@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -40,7 +39,12 @@ class _Shared(NamedTuple):
 def _with_tensors(checkpoint: Checkpoint, change: Callable[[LazyTensor], Any]) -> Checkpoint:
     state = checkpoint.optimizer
     if isinstance(state, OptimizerState):
-        state = dataclasses.replace(state, entries=map_tensors(state.entries, change), group=map_tensors(state.group, change), extras=map_tensors(state.extras, change))
+        state = dataclasses.replace(
+            state,
+            entries=map_tensors(state.entries, change),
+            group=map_tensors(state.group, change),
+            extras=map_tensors(state.extras, change),
+        )
     elif state is not None:
         state = UnnamedState(state.reason, map_tensors(state.stored, change))
     parts = {key: map_tensors(getattr(checkpoint, key), change) for key in ("weights", "averages", "envelope")}
@@ -93,13 +97,19 @@ class Loading:
             unfilled = [name for name in meta.names_on_meta(self.model) if name not in result.weights]
             result.weights.update(meta.initial_values(self.model, unfilled))
             result.weights = with_duplicates(result.weights, list(request.target.tensors), stale)
-            result.averages = {key: with_duplicates(values, list(result.weights), {}) for key, values in result.averages.items()}
+            result.averages = {
+                key: with_duplicates(values, list(result.weights), {}) for key, values in result.averages.items()
+            }
             if result.provenance is not None:
-                result.provenance = dataclasses.replace(result.provenance, vocabularies={})
-            return _Shared(_with_tensors(result, self.transfer.portable), plan.report, options, twin.edits, self.transfer.owners)
+                result.provenance = dataclasses.replace(result.provenance, vocabularies={}, foreign={})
+            return _Shared(
+                _with_tensors(result, self.transfer.portable), plan.report, options, twin.edits, self.transfer.owners
+            )
 
         self.transfer.elect(source if isinstance(source, str) else source.path)
-        self.result, self.report, self._options, edits, self.transfer.owners = self.cluster.lead(self.transfer.leader, work)
+        self.result, self.report, self._options, edits, self.transfer.owners = self.cluster.lead(
+            self.transfer.leader, work
+        )
         self.model = apply_edits(self.model, edits)
 
     def fill_model(self) -> None:
@@ -134,5 +144,7 @@ class Loading:
         if self.cluster.rank == 0:
             logger.log(logging.WARNING if self.report.warnings else logging.INFO, "%s", self.report)
         if path := self._options.report:
-            self.cluster.lead(0, lambda: publish_text(path, self.report.to_json(), [file.path for file in self.result.files]))
+            self.cluster.lead(
+                0, lambda: publish_text(path, self.report.to_json(), [file.path for file in self.result.files])
+            )
         return self.report

@@ -27,7 +27,9 @@ def _tensors_of(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Any]]:
 
 
 def names_on_meta(model: LiveModel) -> list[str]:
-    found = {join(path, name): tensor for path, module in model.modules.items() for _, name, tensor in _tensors_of(module)}
+    found = {
+        join(path, name): tensor for path, module in model.modules.items() for _, name, tensor in _tensors_of(module)
+    }
     return [name for name, tensor in found.items() if name not in model.ties and memory_of(tensor).is_meta]
 
 
@@ -43,7 +45,9 @@ def _initialised(model: LiveModel, path: str) -> nn.Module:
         copy._modules[name] = _initialised(model, join(path, name)) if join(path, name) in model.modules else None
     for table in ("_parameters", "_buffers"):
         for name, like in vars(module)[table].items():
-            vars(copy)[table][name] = None if like is None else torch.full(like.shape, _unset(like.dtype), dtype=like.dtype, device="cpu")
+            vars(copy)[table][name] = (
+                None if like is None else torch.full(like.shape, _unset(like.dtype), dtype=like.dtype, device="cpu")
+            )
     if hasattr(copy, "reset_parameters"):
         copy.reset_parameters()
     elif hasattr(model.modules[""], "_init_weights"):  # where transformers keeps it
@@ -65,7 +69,9 @@ def initial_values(model: LiveModel, names: Sequence[str]) -> Weights:
             continue
         # The largest block that is all new: its `reset_parameters` has the last word on its children.
         path = name.rpartition(".")[0]
-        while (parent := path.rpartition(".")[0]) and all(other in new for other in model.tensors if other.startswith(parent + ".")):
+        while (parent := path.rpartition(".")[0]) and all(
+            other in new for other in model.tensors if other.startswith(parent + ".")
+        ):
             path = parent
         if path not in blocks:
             with torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -73,7 +79,10 @@ def initial_values(model: LiveModel, names: Sequence[str]) -> Weights:
                 blocks[path] = _initialised(model, path)
         owner, _, attribute = name[len(path) :].lstrip(".").rpartition(".")
         value = getattr(blocks[path].get_submodule(owner), attribute)
-        if value.dtype is not torch.bool and (value.isnan() if value.is_floating_point() else value == _unset(value.dtype)).any():
+        if (
+            value.dtype is not torch.bool
+            and (value.isnan() if value.is_floating_point() else value == _unset(value.dtype)).any()
+        ):
             lacking.append(name)
         values[name] = from_torch(value)
     if lacking:

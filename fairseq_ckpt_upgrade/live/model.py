@@ -61,7 +61,9 @@ class LiveModel:
         while inner := next((_WRAPPERS[b.__name__] for b in type(module).__mro__ if b.__name__ in _WRAPPERS), None):
             if inner == "_fsdp_wrapped_module":
                 if not hasattr(module, "local_metadata_dict"):
-                    raise UpgradeError("the model is under torch's first FSDP. Load before wrapping, or use fully_shard.")
+                    raise UpgradeError(
+                        "the model is under torch's first FSDP. Load before wrapping, or use fully_shard."
+                    )
                 self.units.setdefault(module, path)
             module = module._modules[inner]
         if is_a(module, "FSDPModule"):
@@ -72,7 +74,10 @@ class LiveModel:
                 self._walk(child, join(path, name))
 
     def parameter_names(self, module: nn.Module) -> list[str]:
-        return [*self._flattened.get(module, ()), *(name for name, value in module._parameters.items() if value is not None)]
+        return [
+            *self._flattened.get(module, ()),
+            *(name for name, value in module._parameters.items() if value is not None),
+        ]
 
     def _list_tensors(self, path: str, module: nn.Module) -> None:
         flattened = self._flattened.get(module, {})
@@ -86,7 +91,9 @@ class LiveModel:
                 self.buffer_names.append(name)
             if attribute in module._non_persistent_buffers_set:
                 continue
-            shape = tuple(tensor._param_shapes[index] if attribute in flattened else getattr(tensor, "_orig_size", tensor.shape))
+            shape = tuple(
+                tensor._param_shapes[index] if attribute in flattened else getattr(tensor, "_orig_size", tensor.shape)
+            )
             self.tensors[name] = Spec(shape, dtype_name(getattr(tensor, "_fp32_shard", tensor)), tensor.requires_grad)
             if first != name:
                 self.ties[name] = first

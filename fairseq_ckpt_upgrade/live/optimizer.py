@@ -19,7 +19,9 @@ from .slots import Copy, Slot, is_distributed, memory_of
 _NOT_CARRIED = ("foreach", "fused", "capturable", "differentiable", "param_names", "step")
 
 
-def restore(loading: Loading, optimizer: Any, slots: Sequence[Slot], state: OptimizerState, at_least_float32: bool = False) -> None:
+def restore(
+    loading: Loading, optimizer: Any, slots: Sequence[Slot], state: OptimizerState, at_least_float32: bool = False
+) -> None:
     """`slots` are the optimizer's own parameters, in its order.
 
     Only numbers pass through `load_state_dict`, which would copy every tensor.
@@ -33,14 +35,20 @@ def restore(loading: Loading, optimizer: Any, slots: Sequence[Slot], state: Opti
         for key, value in entry.items():
             if isinstance(value, LazyTensor):
                 dtype = slot.tensor.dtype if is_float(value.dtype) else getattr(torch, value.dtype)
-                dtype = torch.promote_types(dtype, torch.float32) if at_least_float32 and dtype.is_floating_point else dtype
+                dtype = (
+                    torch.promote_types(dtype, torch.float32) if at_least_float32 and dtype.is_floating_point else dtype
+                )
                 follows = value.shape == slot.holder.shape()
                 if follows and is_distributed(slot.tensor):
                     tensor = torch.empty_like(slot.tensor.detach(), dtype=dtype)
                 else:
-                    tensor = memory_of(slot.tensor).new_empty(memory_of(slot.tensor).shape if follows else value.shape, dtype=dtype)
+                    tensor = memory_of(slot.tensor).new_empty(
+                        memory_of(slot.tensor).shape if follows else value.shape, dtype=dtype
+                    )
                 tensors[-1][key] = tensor
-                copies.append(Copy(f"{key} of {slot.holder.key}", slot.share(value) if follows else value, memory_of(tensor)))
+                copies.append(
+                    Copy(f"{key} of {slot.holder.key}", slot.share(value) if follows else value, memory_of(tensor))
+                )
         if entry:
             numbers[index] = {key: _number(value) for key, value in entry.items() if key not in tensors[-1]}
         elif optimizer.state.get(slot.tensor):  # Adagrad makes its state when it is built, and never later
@@ -62,4 +70,8 @@ def _number(value: Any) -> Any:
     """A count is a plain number, which torch's optimizers turn into a tensor where they want one."""
     if not isinstance(value, Scalar):
         return value
-    return int(value.value) if float(value.value).is_integer() else torch.tensor(value.value, dtype=getattr(torch, value.dtype))
+    return (
+        int(value.value)
+        if float(value.value).is_integer()
+        else torch.tensor(value.value, dtype=getattr(torch, value.dtype))
+    )

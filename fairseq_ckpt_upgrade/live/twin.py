@@ -72,11 +72,16 @@ class Twin:
         copies = {module: copy_structure(module) for module in model.modules.values()}
         for path, module in model.modules.items():
             copy = copies[module]
-            for table, names in (("_parameters", [*model.parameter_names(module), *module._parameters]), ("_buffers", module._buffers)):
+            for table, names in (
+                ("_parameters", [*model.parameter_names(module), *module._parameters]),
+                ("_buffers", module._buffers),
+            ):
                 for attribute in names:
                     name = join(path, attribute)
                     vars(copy).pop(attribute, None)
-                    vars(copy)[table][attribute] = shown.get(model.ties.get(name, name), vars(module)[table].get(attribute))
+                    vars(copy)[table][attribute] = shown.get(
+                        model.ties.get(name, name), vars(module)[table].get(attribute)
+                    )
             for attribute, child in module._modules.items():
                 copy._modules[attribute] = None if child is None else copies[model.modules[join(path, attribute)]]
         return {path: copies[module] for path, module in model.modules.items()}
@@ -90,11 +95,15 @@ class Twin:
             return vars(root).get("captured", state_dict)
         for path, module in modules.items():
             # fairseq's own stacks can't work with an empty name.
-            if hasattr(module, "upgrade_state_dict_named") and (path or not type(module).__module__.startswith("fairseq.")):
+            if hasattr(module, "upgrade_state_dict_named") and (
+                path or not type(module).__module__.startswith("fairseq.")
+            ):
                 module.upgrade_state_dict_named(state_dict, path)
         return state_dict
 
-    def run_methods(self, weights: Weights, attachments: dict[str, Any], own_names: list[str]) -> tuple[Weights, dict[str, Any]]:
+    def run_methods(
+        self, weights: Weights, attachments: dict[str, Any], own_names: list[str]
+    ) -> tuple[Weights, dict[str, Any]]:
         shown = {name: Deferred.of(tensor) for name, tensor in self._own.items()}
         modules = self._build(shown)
 
@@ -111,7 +120,9 @@ class Twin:
             now = contents(module)
             for attribute in {**before[path], **now}:
                 old, new = before[path].get(attribute, _ABSENT), now.get(attribute)
-                if new is not old and (isinstance(new, (*_ATOMS, nn.Module, nn.Parameter)) or attribute in module._buffers):
+                if new is not old and (
+                    isinstance(new, (*_ATOMS, nn.Module, nn.Parameter)) or attribute in module._buffers
+                ):
                     self.edits.append(Edit(path, attribute, new))
         if self.edits:
             self._follow_structure(LiveModel(modules[""]))
@@ -119,18 +130,30 @@ class Twin:
 
     def _follow_structure(self, changed: LiveModel) -> None:
         old = self.target.tensors
-        saved = {name: spec for name, spec in changed.tensors.items() if name in old or name not in self.model.buffer_names}
-        differing = [name for name in {**old, **saved} if name not in old or name not in saved or old[name].shape != saved[name].shape]
+        saved = {
+            name: spec for name, spec in changed.tensors.items() if name in old or name not in self.model.buffer_names
+        }
+        differing = [
+            name
+            for name in {**old, **saved}
+            if name not in old or name not in saved or old[name].shape != saved[name].shape
+        ]
         if differing and self.model.is_sharded:
             if any("classification_heads." in name for name in differing):
                 fix = "Leave out --load-checkpoint-heads, and build the head with --classification-head-name."
             elif all(name.startswith("decoder.layer_norm.") for name in differing):
-                fix = "The file has no final norm: pass --no-decoder-final-norm, or leave out --decoder-normalize-before."
+                fix = (
+                    "The file has no final norm: pass --no-decoder-final-norm, or leave out --decoder-normalize-before."
+                )
             elif all(".layer_norm." in name for name in differing):
-                fix = "The file has no final norms: leave out --encoder-normalize-before and --decoder-normalize-before."
+                fix = (
+                    "The file has no final norms: leave out --encoder-normalize-before and --decoder-normalize-before."
+                )
             else:
                 fix = "Build the model as that method would leave it."
-            raise UpgradeError(f"the model's own upgrade method adds or removes {fold(differing)}, which a sharded model can't follow. {fix}")
+            raise UpgradeError(
+                f"the model's own upgrade method adds or removes {fold(differing)}, which a sharded model can't follow. {fix}"
+            )
         if differing:
             self.target.tensors = {name: spec if name in differing else old[name] for name, spec in saved.items()}
             self.target.ties = changed.ties

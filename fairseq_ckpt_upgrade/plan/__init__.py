@@ -61,7 +61,9 @@ def _with_origins(checkpoint: Checkpoint) -> Weights:
 
 def _record(draft: Draft, rule: str, weights: Weights, attachments: dict[str, Any]) -> None:
     before = draft.weights
-    touched = [name for name in before if weights.get(name) != before[name]] + [name for name in weights if name not in before]
+    touched = [name for name in before if weights.get(name) != before[name]] + [
+        name for name in weights if name not in before
+    ]
     touched += [name for name in draft.attachments if name not in attachments]
     if touched := [name for name in touched if not is_bookkeeping(name)]:
         draft.report.rules[rule] = touched
@@ -83,22 +85,29 @@ def _run_registered(draft: Draft) -> None:
             continue
         from ..hooks.torch_adapter import run_hook
 
-        _record(draft, name, *run_hook(f"the hook {name}", functools.partial(call, hook), draft.weights, draft.attachments))
+        _record(
+            draft, name, *run_hook(f"the hook {name}", functools.partial(call, hook), draft.weights, draft.attachments)
+        )
 
 
 def _upgrade(draft: Draft) -> None:
     """Built-in rules, the user's edits and hooks, then rows by symbol."""
     target = draft.request.target
     wanted = None if target is None or draft.options.rename else target.tensors
-    draft.weights, draft.report.rules = hooks.apply_built_in(draft.weights, hooks.Context(draft.checkpoint.settings, wanted))
+    draft.weights, draft.report.rules = hooks.apply_built_in(
+        draft.weights, hooks.Context(draft.checkpoint.settings, wanted)
+    )
     upgraded = dict(draft.weights)
     edits.skip(draft)
     edits.rename(draft)
     _run_registered(draft)
     edits.keep_layers(draft)
     edits.resize_positions(draft)
+    draft.tied_before_rows = shared_storage(draft.weights)
     unmoved = {name for name, tensor in draft.weights.items() if upgraded.get(name) == tensor}
-    match_rows(draft, {tensor: matrices.side_of(name) for name, tensor in reversed(upgraded.items())}, unmoved, set(upgraded))
+    match_rows(
+        draft, {tensor: matrices.side_of(name) for name, tensor in reversed(upgraded.items())}, unmoved, set(upgraded)
+    )
 
 
 def _left_to_model(draft: Draft, target: Target) -> list[str]:
@@ -117,33 +126,48 @@ def _fit_to_model(draft: Draft, target: Target) -> Weights:
     as_read = draft.weights
     if target.own_methods is not None:
         try:
-            _record(draft, "the model's own methods", *target.own_methods(as_read, draft.attachments, _left_to_model(draft, target)))
+            _record(
+                draft,
+                "the model's own methods",
+                *target.own_methods(as_read, draft.attachments, _left_to_model(draft, target)),
+            )
         except UpgradeError as error:
             draft.refuse(error)
         if target.restructured:
-            draft.report.warnings.append(f"To fit the file, the model's own method added or removed {fold(target.restructured)}.")
+            draft.report.warnings.append(
+                f"To fit the file, the model's own method added or removed {fold(target.restructured)}."
+            )
         remaining = {run.source for tensor in draft.weights.values() for run in tensor.runs}
-        draft.report.unused += [n for n, t in as_read.items() if n not in draft.weights and not is_bookkeeping(n) and t.runs and t.runs[0].source not in remaining]
+        draft.report.unused += [
+            n
+            for n, t in as_read.items()
+            if n not in draft.weights and not is_bookkeeping(n) and t.runs and t.runs[0].source not in remaining
+        ]
     return fit(draft, target, as_read)
 
 
 def _criterion(draft: Draft, target: Target) -> Weights:
     stored: Weights = draft.checkpoint.envelope.get("criterion") or {}
-    if wrong := [name for name, spec in target.criterion.items() if name not in stored or stored[name].shape != spec.shape]:
+    if wrong := [
+        name for name, spec in target.criterion.items() if name not in stored or stored[name].shape != spec.shape
+    ]:
         if draft.request.keep_optimizer:
-            draft.problems.append(f"the criterion has {fold(wrong)}, which the file lacks in that shape. Start it anew with {draft.request.without_optimizer}.")
+            draft.problems.append(
+                f"the criterion has {fold(wrong)}, which the file lacks in that shape. Start it anew with {draft.request.without_optimizer}."
+            )
         draft.report.new += [f"criterion.{name}" for name in wrong]
     return {name: stored[name] for name in target.criterion if name not in wrong}
 
 
 def with_duplicates(weights: Weights, names: list[str], stale: Weights) -> Weights:
-    """Add the 0.12.2 duplicates that `names` has. Nothing reads them, so stale ones serve as well as rebuilt ones."""
+    """In the order of `names`, with the 0.12.2 duplicates among them. Nothing reads those, so stale ones serve."""
     complete = dict(weights)
     for name in names:
         if name not in weights and (sources := duplicates.copied_from(name, weights)):
             rebuilt = duplicates.rebuild(sources, weights)
             complete[name] = stale[name] if name in stale and stale[name].shape == rebuilt.shape else rebuilt
-    return complete
+    order = {name: index for index, name in enumerate(names)}
+    return dict(sorted(complete.items(), key=lambda item: order.get(item[0], len(order))))
 
 
 def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Plan:
@@ -151,7 +175,9 @@ def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Pla
     if reason := unconvertible(checkpoint):
         raise UpgradeError(reason, path=checkpoint.path)
     form = f"{checkpoint.shard_count} {checkpoint.form}" if checkpoint.shard_count else checkpoint.form
-    report = Report(checkpoint.path, form, request.action, notes=list(checkpoint.notes), warnings=list(checkpoint.warnings))
+    report = Report(
+        checkpoint.path, form, request.action, notes=list(checkpoint.notes), warnings=list(checkpoint.warnings)
+    )
     draft = Draft(checkpoint, options, request, report, _with_origins(checkpoint), dict(checkpoint.attachments))
     target = request.target
     result = dataclasses.replace(checkpoint, optimizer=None, averages={})
@@ -163,6 +189,11 @@ def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Pla
         raise UpgradeError(*draft.problems, path=checkpoint.path) from error
     if target is None:
         result.ties = regrouped(shared_storage({n: t for n, t in weights.items() if not is_bookkeeping(n)}))
+        draft.problems += [
+            f"{alias} and {name} are one parameter, and would get different rows. Give both one dictionary."
+            for alias, name in draft.tied_before_rows.items()
+            if weights[alias] != weights[name] and not draft.problems
+        ][:1]
         result.attachments = draft.attachments
     else:
         result.ties, result.layout, result.attachments = dict(target.ties), target.layout, {}

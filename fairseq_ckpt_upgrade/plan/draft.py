@@ -45,6 +45,7 @@ class Draft:
     problems: list[str] = field(default_factory=list)
     # Names that a problem has been raised about, so that no second message repeats it.
     explained: set[str] = field(default_factory=set)
+    tied_before_rows: dict[str, str] = field(default_factory=dict)
     skipped: set[str] = field(default_factory=set)
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
     # The file that each side's words were read from.

@@ -53,12 +53,18 @@ def keep_layers(draft: Draft) -> None:
         pattern = re.compile(rf"({stack}\.(?:\w+\.)*?layers\.)(\d+)(\..*)")
         matches = {name: match for name in draft.weights if (match := pattern.fullmatch(name))}
         present = {int(match[2]) for match in matches.values()}
-        if len(present) == len(kept) and (draft.request.own_save or draft.checkpoint.settings.get(key) == settings[key]):
+        if len(present) == len(kept) and (
+            draft.request.own_save or draft.checkpoint.settings.get(key) == settings[key]
+        ):
             continue
         if lacking := [str(layer) for layer in kept if layer not in present]:
-            raise UpgradeError(f"{flag} names layer {few(lacking)}, but the file's {stack} has {len(present)} layers, numbered from 0.")
+            raise UpgradeError(
+                f"{flag} names layer {few(lacking)}, but the file's {stack} has {len(present)} layers, numbered from 0."
+            )
         changes = {
-            name: {f"{match[1]}{kept.index(int(match[2]))}{match[3]}": draft.weights[name]} if int(match[2]) in kept else {}
+            name: {f"{match[1]}{kept.index(int(match[2]))}{match[3]}": draft.weights[name]}
+            if int(match[2]) in kept
+            else {}
             for name, match in matches.items()
         }
         draft.weights = hooks.replace(draft.weights, changes, flag)
@@ -73,7 +79,12 @@ def resize_positions(draft: Draft) -> None:
     resized = []
     for name, tensor in draft.weights.items():
         spec = target.tensors.get(name) if target and name.endswith("embed_positions.weight") else None
-        if spec is None or spec.shape == tensor.shape or spec.shape[1:] != tensor.shape[1:] or tensor.shape[0] <= POSITION_OFFSET:
+        if (
+            spec is None
+            or spec.shape == tensor.shape
+            or spec.shape[1:] != tensor.shape[1:]
+            or tensor.shape[0] <= POSITION_OFFSET
+        ):
             continue
         old, new = tensor.shape[0], spec.shape[0]
         parts = [tensor.rows(0, min(old, new))]

@@ -22,7 +22,11 @@ _SHARING = ("share_all_embeddings", "share_decoder_input_output_embed", "untie_w
 def _keeps_own(name: str, tensor: LazyTensor, target: Target) -> bool:
     """Whether a method answered with the model's own tensor."""
     source = tensor.runs[0].source if len(tensor.runs) == 1 else None
-    return isinstance(source, Initial) and source.name == target.first_name(name) and tensor.shape == target.tensors[name].shape
+    return (
+        isinstance(source, Initial)
+        and source.name == target.first_name(name)
+        and tensor.shape == target.tensors[name].shape
+    )
 
 
 def _globs(names: Sequence[str], others: Collection[str]) -> str:
@@ -68,19 +72,27 @@ def fit(draft: Draft, target: Target, as_read: Weights) -> Weights:
         elif draft.explained.intersection(names):
             continue
         elif present and skipped:
-            draft.problems.append(f"{options.flag('skip')} splits a tie: {few(skipped)} and {few(present)} are one parameter in the model. Skip all of them or none.")
+            draft.problems.append(
+                f"{options.flag('skip')} splits a tie: {few(skipped)} and {few(present)} are one parameter in the model. Skip all of them or none."
+            )
         elif not present:
             if not is_bookkeeping(first):
                 allowed = skipped or may_be_new.intersection(names) or any(name in weights for name in names)
                 (report.new if allowed else missing).extend(names)
         elif wrong := [name for name in present if weights[name].shape != spec.shape]:
             misshapen += wrong
-        elif unequal := [n for n in present[1:] if largest_difference(weights[present[0]], weights[n], stop_early=True)]:
+        elif unequal := [
+            n for n in present[1:] if largest_difference(weights[present[0]], weights[n], stop_early=True)
+        ]:
             untied += [present[0], *unequal]
         else:
             fitted.update(dict.fromkeys(names, weights[present[0]]))
     used = set(fitted.values())
-    extra = [name for name, tensor in weights.items() if name not in target.tensors and not is_bookkeeping(name) and tensor not in used]
+    extra = [
+        name
+        for name, tensor in weights.items()
+        if name not in target.tensors and not is_bookkeeping(name) and tensor not in used
+    ]
     extra += list(draft.attachments)
     report.unused += [name for name in extra if name in may_be_unused]
     unused = [name for name in extra if name not in may_be_unused]
@@ -91,29 +103,43 @@ def fit(draft: Draft, target: Target, as_read: Weights) -> Weights:
         differing = {key: value for key, value in differing.items() if key not in _SHARING}
     if options.resize_positions:
         differing = {key: value for key, value in differing.items() if key not in _LENGTHS}
-    explains = (missing or unused or misshapen or untied) and any(key not in flags.SHAPELESS or key.endswith("before") for key in differing)
+    explains = (missing or unused or misshapen or untied) and any(
+        key not in flags.SHAPELESS or key.endswith("before") for key in differing
+    )
     if explains:
         if any(key in _LENGTHS for key in differing):
-            draft.problems.append(f"the file's learned positions have another length. Build the model with that length, or pass {options.flag('resize_positions')}.")
+            draft.problems.append(
+                f"the file's learned positions have another length. Build the model with that length, or pass {options.flag('resize_positions')}."
+            )
         draft.problems.append(f"the command builds another model than the file holds: {flags.advice(differing, model)}")
     elif shapeless := {key: value for key, value in differing.items() if key in flags.SHAPELESS}:
-        report.warnings.append(f"The command computes something else from the same weights: {flags.advice(shapeless, model)}")
+        report.warnings.append(
+            f"The command computes something else from the same weights: {flags.advice(shapeless, model)}"
+        )
     if misshapen:
         first = misshapen[0]
-        fix = "" if explains else f" Build the file's model, or start them anew: {options.flag('skip')} {_globs(misshapen, fitted)}"
+        fix = (
+            ""
+            if explains
+            else f" Build the file's model, or start them anew: {options.flag('skip')} {_globs(misshapen, fitted)}"
+        )
         draft.problems.append(
             f"{len(misshapen)} tensors have other shapes: {first} is {list(weights[first].shape)} in the file "
             f"and {list(target.tensors[first].shape)} in the model{'; also ' + fold(misshapen[1:], 2) if misshapen[1:] else ''}.{fix}"
         )
     if untied:
-        draft.problems.append(f"{few(untied)} are one parameter in the model, but differ in the file. Build the model without that tie.")
+        draft.problems.append(
+            f"{few(untied)} are one parameter in the model, but differ in the file. Build the model without that tie."
+        )
     if missing:
         draft.problems.append(
             f"the file lacks {fold(missing, 4)}. If they are meant to be new, pass {options.flag('allow_new')} {_globs(missing, [*fitted, *misshapen, *draft.explained])}"
         )
     if unused:
         kept = [name for name in weights if name in target.tensors]
-        draft.problems.append(f"the model has no place for {fold(unused, 4)}. To leave them out, pass {options.flag('allow_unused')} {_globs(unused, kept)}")
+        draft.problems.append(
+            f"the model has no place for {fold(unused, 4)}. To leave them out, pass {options.flag('allow_unused')} {_globs(unused, kept)}"
+        )
     return {name: fitted[name] for name in target.tensors if name in fitted}
 
 
@@ -121,4 +147,6 @@ def _report_separated(draft: Draft, target: Target, fitted: Weights) -> None:
     learned = {name: tensor for name, tensor in fitted.items() if not is_bookkeeping(name)}
     for alias, name in shared_storage(learned).items():
         if target.first_name(alias) != target.first_name(name) and alias not in target.ties:
-            draft.report.warnings.append(f"Tying differs: {alias} is {name} in the file, and a separate parameter here. It starts as a copy.")
+            draft.report.warnings.append(
+                f"Tying differs: {alias} is {name} in the file, and a separate parameter here. It starts as a copy."
+            )

@@ -56,7 +56,13 @@ def _stack(shapes: Shapes, prefix: str, stack: str, settings: Mapping[str, Any])
     if stack == "decoder":
         found["no_decoder_final_norm"] = found["decoder_normalize_before"] and not final_norm
     positions = shapes.get(f"{prefix}embed_positions.weight")
-    length = "max_positions" if prefix == _ROBERTA else "max_source_positions" if stack == "encoder" else "max_target_positions"
+    length = (
+        "max_positions"
+        if prefix == _ROBERTA
+        else "max_source_positions"
+        if stack == "encoder"
+        else "max_target_positions"
+    )
     if positions:
         found[length] = positions[0] - POSITION_OFFSET
     if prefix != _ROBERTA:
@@ -78,13 +84,21 @@ def model_flags(shapes: Shapes, ties: Mapping[str, str], settings: Mapping[str, 
         if "encoder_layers" in found:
             found["share_all_embeddings"] = tied("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
         else:
-            found["decoder_input_dim"] = shapes.get("decoder.embed_tokens.weight", (settings.get("decoder_input_dim"),))[-1]
-        found["decoder_output_dim"] = shapes.get("decoder.output_projection.weight", (settings.get("decoder_output_dim"),))[-1]
-        found["share_decoder_input_output_embed"] = tied("decoder.embed_tokens.weight", "decoder.output_projection.weight")
+            found["decoder_input_dim"] = shapes.get(
+                "decoder.embed_tokens.weight", (settings.get("decoder_input_dim"),)
+            )[-1]
+        found["decoder_output_dim"] = shapes.get(
+            "decoder.output_projection.weight", (settings.get("decoder_output_dim"),)
+        )[-1]
+        found["share_decoder_input_output_embed"] = tied(
+            "decoder.embed_tokens.weight", "decoder.output_projection.weight"
+        )
     if found:
         found.update({key: settings.get(key) for key in ("activation_fn", "no_scale_embedding")})
         adaptive = settings.get("adaptive_input") or settings.get("adaptive_softmax_cutoff")
-        found.update({key: settings[key] for key in _COPIED if settings.get(key) and (adaptive or "adaptive" not in key)})
+        found.update(
+            {key: settings[key] for key in _COPIED if settings.get(key) and (adaptive or "adaptive" not in key)}
+        )
     return found
 
 
@@ -102,7 +116,7 @@ def task_flags(settings: Mapping[str, Any], vocabulary: Vocabulary | None) -> Fl
     """The task that gives the file's rows and places its language tokens."""
     task = todays_task(settings.get("task"))
     found: Flags = {"task": task}
-    codes = [code for code in (vocabulary.codes if vocabulary else tasks.listed(settings.get("langs"))) if not code.endswith(("_dae", "_mined"))]
+    codes = tasks.without_blocks(vocabulary.codes if vocabulary else tasks.listed(settings.get("langs")))
     appended = tasks.appended_by(settings)
     if appended and appended.has_languages and task != "multilingual_translation":
         found["langs"] = ",".join(codes) or None
@@ -138,14 +152,23 @@ def command_line(flags: Flags) -> str:
 
 def differences(file: Flags, model: Flags) -> Flags:
     """The file's value of each flag that both have and that differs."""
-    return {key: value for key, value in file.items() if value is not None and model.get(key) is not None and model[key] != value}
+    return {
+        key: value
+        for key, value in file.items()
+        if value is not None and model.get(key) is not None and model[key] != value
+    }
 
 
 def advice(differing: Flags, model: Flags) -> str:
     def show(value: Any) -> str:
         return "on" if value is True else "off" if value is False else str(value)
 
-    told = "; ".join(f"{flag_name(key)} is {show(value)} in the file and {show(model[key])} here" for key, value in differing.items())
+    told = "; ".join(
+        f"{flag_name(key)} is {show(value)} in the file and {show(model[key])} here" for key, value in differing.items()
+    )
     add, drop = command_line(differing), " ".join(flag_name(key) for key, value in differing.items() if value is False)
-    fixes = [*([f"Leave out {drop}, or choose an --arch without that."] if drop else []), *([f"Pass: {add}"] if add else [])]
+    fixes = [
+        *([f"Leave out {drop}, or choose an --arch without that."] if drop else []),
+        *([f"Pass: {add}"] if add else []),
+    ]
     return f"{told}. {' '.join(fixes)}"

@@ -43,7 +43,9 @@ def _check_decodable(draft: Draft, rows: RowMap) -> None:
     if invented := rows.invented():
         raise UpgradeError(f"the file has no row for {few(invented)}, and decoding never invents one. {advice}")
     if rows.source.languages and not rows.target.languages and set(rows.source.languages) <= set(rows.dropped):
-        raise UpgradeError(f"the file has {len(rows.source.languages)} language rows and this task has none, so its output would be nonsense. {advice}")
+        raise UpgradeError(
+            f"the file has {len(rows.source.languages)} language rows and this task has none, so its output would be nonsense. {advice}"
+        )
 
 
 def _describe(rows: RowMap, side: str, found: Established) -> RowReport:
@@ -56,14 +58,20 @@ def _describe(rows: RowMap, side: str, found: Established) -> RowReport:
 def _check_unmappable(draft: Draft) -> None:
     """Adaptive embeddings have no single matrix, so a changed dictionary can only be noticed."""
     target, provenance, given = draft.request.target, draft.checkpoint.provenance, draft.options.from_dict
-    if target is None or not any(".adaptive_softmax." in name or ".embed_tokens.embeddings." in name for name in draft.weights):
+    if target is None or not any(
+        ".adaptive_softmax." in name or ".embed_tokens.embeddings." in name for name in draft.weights
+    ):
         return
     wanted = target.vocabularies.get("target")
     known = provenance.vocabularies.get("target") if provenance else None
     known = known or (Vocabulary.of_symbols(read_dictionary(given[-1])) if given else None)
-    moved = any(rows.moved or rows.added or rows.dropped for rows in draft.report.vocabularies if "target" in rows.sides)
+    moved = any(
+        rows.moved or rows.added or rows.dropped for rows in draft.report.vocabularies if "target" in rows.sides
+    )
     if moved or (wanted and known and known.words and known.words != wanted.words):
-        draft.problems.append("the dictionary differs from the file's, and the rows of adaptive embeddings can't be moved. Use the file's dictionary.")
+        draft.problems.append(
+            "the dictionary differs from the file's, and the rows of adaptive embeddings can't be moved. Use the file's dictionary."
+        )
 
 
 def match_rows(draft: Draft, file_sides: Mapping[LazyTensor, str], unmoved: set[str], upgraded_names: set[str]) -> None:
@@ -77,7 +85,9 @@ def match_rows(draft: Draft, file_sides: Mapping[LazyTensor, str], unmoved: set[
             if key in done:
                 done[key][1].sides.append(side)
             else:
-                found = Inquiry(draft.checkpoint, upgraded_names, file_side, key[0].shape[0], options, wanted, request.target_lists).establish()
+                found = Inquiry(
+                    draft.checkpoint, upgraded_names, file_side, key[0].shape[0], options, wanted, request.target_lists
+                ).establish()
                 source = found.vocabulary
                 rows = RowMap(source, request.revise(side, source) if request.revise else wanted or source)
                 if request.action == "decode":
@@ -85,7 +95,9 @@ def match_rows(draft: Draft, file_sides: Mapping[LazyTensor, str], unmoved: set[
                 copied |= rows.choose_starts(options, copies)
                 done[key] = rows, _describe(rows, side, found), found
                 report.vocabularies.append(done[key][1])
-                report.warnings += [warning for warning in found.warnings + rows.warnings if warning not in report.warnings]
+                report.warnings += [
+                    warning for warning in found.warnings + rows.warnings if warning not in report.warnings
+                ]
         except UpgradeError as error:
             if request.target or request.revise or options.from_dict or options.from_langs:
                 draft.refuse(error)

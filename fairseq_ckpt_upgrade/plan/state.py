@@ -63,9 +63,16 @@ def follow_averages(draft: Draft, weights: Weights) -> dict[str, Weights]:
         except _ComputedByHook:
             return tensor
         companion = stored.get(origin.name) if origin else None
-        return _follow(tensor, companion, False) if origin and companion and companion.shape == origin.tensor.shape else tensor
+        return (
+            _follow(tensor, companion, False)
+            if origin and companion and companion.shape == origin.tensor.shape
+            else tensor
+        )
 
-    return {key: {name: moved(tensor, stored) for name, tensor in weights.items()} for key, stored in draft.checkpoint.averages.items()}
+    return {
+        key: {name: moved(tensor, stored) for name, tensor in weights.items()}
+        for key, stored in draft.checkpoint.averages.items()
+    }
 
 
 def _named(draft: Draft, weights: Weights, stored: UnnamedState) -> OptimizerState | UnnamedState:
@@ -76,16 +83,28 @@ def _named(draft: Draft, weights: Weights, stored: UnnamedState) -> OptimizerSta
         for name, tensor in weights.items():
             if target.tensors[name].trainable:
                 trained.update(run.source.name for run in tensor.runs if isinstance(run.source, Origin))
-        trained.update(name for name in checkpoint.weights if (copies := copied_from(name, checkpoint.weights)) and copies[0] in trained)
+        trained.update(
+            name
+            for name in checkpoint.weights
+            if (copies := copied_from(name, checkpoint.weights)) and copies[0] in trained
+        )
         frozen = {CRITERION_PREFIX + name for name, spec in target.criterion.items() if not spec.trainable}
         try:
             return stored.retry((set(checkpoint.weights) - trained) | frozen)
         except UpgradeError:
             pass
-    untouched = all(checkpoint.weights.get(name) == tensor.resolved() for name, tensor in weights.items() if tensor.shape != (1,))
+    untouched = all(
+        checkpoint.weights.get(name) == tensor.resolved() for name, tensor in weights.items() if tensor.shape != (1,)
+    )
     same_order = target is None or (target.layout is None and list(target.tensors) == list(checkpoint.weights))
     # The order of parameters was last changed before `cfg` replaced `args`.
-    if stored.stored is not None and untouched and same_order and checkpoint.layout is None and checkpoint.envelope.get("args") is None:
+    if (
+        stored.stored is not None
+        and untouched
+        and same_order
+        and checkpoint.layout is None
+        and checkpoint.envelope.get("args") is None
+    ):
         if target is None or not isinstance(stored.stored, dict) or len(stored.stored.get("param_groups", ())) != 1:
             return UnnamedState(stored.reason, stored.stored)
     also = " The training command, after --, tells which parameters were frozen." if target is None else ""
@@ -97,16 +116,24 @@ def _check_kind(draft: Draft, state: OptimizerState | UnnamedState, target: Targ
     if wanted is None:
         return
     if wanted.kind and stored.optimizer_kind and wanted.kind != stored.optimizer_kind:
-        raise UpgradeError(f"its optimizer state is {stored.optimizer_kind}'s, and this run uses {wanted.kind}. Use --optimizer {stored.optimizer_kind}.")
+        raise UpgradeError(
+            f"its optimizer state is {stored.optimizer_kind}'s, and this run uses {wanted.kind}. Use --optimizer {stored.optimizer_kind}."
+        )
     criterion = stored.history.get("criterion_name")
     if wanted.criterion_class and criterion and wanted.criterion_class != criterion:
-        raise UpgradeError(f"its optimizer state was gathered under {criterion}, and this run uses {wanted.criterion_class}. Use that criterion.")
+        raise UpgradeError(
+            f"its optimizer state was gathered under {criterion}, and this run uses {wanted.criterion_class}. Use that criterion."
+        )
     entries = list(state.entries.values()) if isinstance(state, OptimizerState) else []
     if entries and target.settings and ("exp_avg_scale" in entries[0]) != bool(target.settings.get("fp16_adam_stats")):
-        raise UpgradeError("its moments and this run differ in --fp16-adam-stats, which scales them. Set it as the file's run did.")
+        raise UpgradeError(
+            "its moments and this run differ in --fp16-adam-stats, which scales them. Set it as the file's run did."
+        )
 
 
-def _holders_without_model(draft: Draft, state: OptimizerState, shapes: dict[str, tuple[int, ...]]) -> list[Holder] | None:
+def _holders_without_model(
+    draft: Draft, state: OptimizerState, shapes: dict[str, tuple[int, ...]]
+) -> list[Holder] | None:
     """The file's own order, if today's fairseq has the same."""
     checkpoint = draft.checkpoint
     if state.holders is None or (checkpoint.envelope.get("args") is not None and checkpoint.layout is None):
@@ -115,7 +142,9 @@ def _holders_without_model(draft: Draft, state: OptimizerState, shapes: dict[str
 
 
 def reshaped(holder: Holder, shapes: dict[str, tuple[int, ...]]) -> Holder:
-    return Holder(holder.key, tuple(Member(name, shapes.get(name, shape)) for name, shape in holder.members), holder.flattened)
+    return Holder(
+        holder.key, tuple(Member(name, shapes.get(name, shape)) for name, shape in holder.members), holder.flattened
+    )
 
 
 def follow_optimizer(draft: Draft, weights: Weights, ties: dict[str, str]) -> OptimizerState | UnnamedState | None:
@@ -134,8 +163,16 @@ def follow_optimizer(draft: Draft, weights: Weights, ties: dict[str, str]) -> Op
     for names in groups(draft.checkpoint.ties):
         if shared := next((known[name] for name in names if name in known), None):
             known.update({name: known.get(name, shared) for name in names})
-    holders = target.optimizer_holders() if target else _holders_without_model(draft, stored, {n: t.shape for n, t in weights.items()})
-    members = [m for holder in holders for m in holder.members] if holders else [Member(n, t.shape) for n, t in weights.items() if n not in ties]
+    holders = (
+        target.optimizer_holders()
+        if target
+        else _holders_without_model(draft, stored, {n: t.shape for n, t in weights.items()})
+    )
+    members = (
+        [m for holder in holders for m in holder.members]
+        if holders
+        else [Member(n, t.shape) for n, t in weights.items() if n not in ties]
+    )
     members += [] if holders else [Member(name, ()) for name in known if name.startswith(CRITERION_PREFIX)]
     entries: dict[str, dict[str, Any]] = {}
     new: list[Member] = []
@@ -162,24 +199,42 @@ def follow_optimizer(draft: Draft, weights: Weights, ties: dict[str, str]) -> Op
                     entries[name][key] = _follow(weight, value, new_is_zero=True)
                 elif isinstance(value, LazyTensor) and weight != origin.whole():
                     inexact.setdefault(key, []).append(name)
-    problems = [f"a hook computed {fold(computed)}, so no optimizer state belongs to the result."] if computed and known else []
-    problems += [f"the optimizer's {key} of {fold(names)} is not shaped like the parameter, so it can't be split or moved with it." for key, names in inexact.items()]
+    problems = (
+        [f"a hook computed {fold(computed)}, so no optimizer state belongs to the result."]
+        if computed and known
+        else []
+    )
+    problems += [
+        f"the optimizer's {key} of {fold(names)} is not shaped like the parameter, so it can't be split or moved with it."
+        for key, names in inexact.items()
+    ]
     if problems:
         raise UpgradeError(*problems)
     _start_at_zero(draft, new, members, entries)
     state = OptimizerState(entries, stored.group, stored.extras, holders)
-    whole_entries(state, target.optimizer.world_size if target and target.optimizer else 1)  # refuses what can't be flattened
+    whole_entries(
+        state, target.optimizer.world_size if target and target.optimizer else 1
+    )  # refuses what can't be flattened
     return state
 
 
 def _start_at_zero(draft: Draft, new: list[Member], members: list[Member], entries: dict[str, dict[str, Any]]) -> None:
     """New parameters share the others' step count in every layout, since in a flat one they must."""
     shapes = dict(members)
-    pointwise = all(not isinstance(v, LazyTensor) or v.shape == shapes[n] for n, entry in entries.items() for v in entry.values() if shapes[n])
+    pointwise = all(
+        not isinstance(v, LazyTensor) or v.shape == shapes[n]
+        for n, entry in entries.items()
+        for v in entry.values()
+        if shapes[n]
+    )
     template = next(iter(entries.values()), {}) if pointwise else {}
     for name, shape in new if template else ():
-        entries[name] = {k: LazyTensor.zeros(v.dtype, shape) if isinstance(v, LazyTensor) else v for k, v in template.items()}
-    started = [fold(member.name for member in new)] * bool(new) + ["the new rows"] * any(rows.added for rows in draft.report.vocabularies)
+        entries[name] = {
+            k: LazyTensor.zeros(v.dtype, shape) if isinstance(v, LazyTensor) else v for k, v in template.items()
+        }
+    started = [fold(member.name for member in new)] * bool(new) + ["the new rows"] * any(
+        rows.added for rows in draft.report.vocabularies
+    )
     if started and entries:
         draft.report.notes.append(
             f"Moments start at zero for {' and '.join(started)}. With the old step count Adam does not correct for "

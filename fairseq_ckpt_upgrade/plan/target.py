@@ -64,11 +64,19 @@ class Target:
         """The optimizer's parameters as `Trainer` lists them: the model's trainable ones, then the criterion's."""
         if self.optimizer and self.optimizer.holders is not None:
             return self.optimizer.holders
-        criterion = [Member(CRITERION_PREFIX + name, spec.shape) for name, spec in self.criterion.items() if spec.trainable]
+        criterion = [
+            Member(CRITERION_PREFIX + name, spec.shape) for name, spec in self.criterion.items() if spec.trainable
+        ]
         if self.layout is not None:
-            trainable = [holder for holder in self.layout.in_optimizer_order(self.tensors) if self.tensors[holder.members[0].name].trainable]
+            trainable = [
+                holder
+                for holder in self.layout.in_optimizer_order(self.tensors)
+                if self.tensors[holder.members[0].name].trainable
+            ]
             return trainable + [Holder.single(*member) for member in criterion]
-        members = [Member(name, spec.shape) for name, spec in self.tensors.items() if spec.trainable and name not in self.ties]
+        members = [
+            Member(name, spec.shape) for name, spec in self.tensors.items() if spec.trainable and name not in self.ties
+        ]
         if self.optimizer and self.optimizer.flat:
             return [Holder("the flat float32 parameter", (*members, *criterion), flattened=True)]
         return [Holder.single(*member) for member in members + criterion]

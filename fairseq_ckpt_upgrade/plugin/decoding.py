@@ -61,9 +61,15 @@ def _lenient(options: Options) -> Options:
 
 def _build(checkpoint: Checkpoint, overrides: dict[str, Any], task: Any) -> tuple[Any, Any, Any]:
     if checkpoint.envelope.get("args") is None and checkpoint.envelope.get("cfg") is None:
-        raise UpgradeError("it stores no settings to build a model from. Run `upgrade` with the training command.", path=checkpoint.path)
+        raise UpgradeError(
+            "it stores no settings to build a model from. Run `upgrade` with the training command.",
+            path=checkpoint.path,
+        )
     changes = repairs(checkpoint, overrides, task)
-    checkpoint.notes += [f"The stored {key} was {checkpoint.settings.get(key)}, and is read as {value}." for key, value in changes.items()]
+    checkpoint.notes += [
+        f"The stored {key} was {checkpoint.settings.get(key)}, and is read as {value}."
+        for key, value in changes.items()
+    ]
     envelope = as_loaded(with_settings({**checkpoint.envelope, "criterion": None}, changes))
     state = checkpoint_utils.load_checkpoint_to_cpu(_Opened(envelope), overrides)
     cfg = state["cfg"]
@@ -105,7 +111,14 @@ def apply() -> None:
             checkpoint = read_checkpoint(path)
             model, cfg, task = _build(checkpoint, dict(arg_overrides or {}), task)
             # fairseq turns `strict` off for shards only because it loses their tied weights.
-            load_weights(model, checkpoint, options if strict or num_shards > 1 else _lenient(options), "decode", settings_of(cfg), task)
+            load_weights(
+                model,
+                checkpoint,
+                options if strict or num_shards > 1 else _lenient(options),
+                "decode",
+                settings_of(cfg),
+                task,
+            )
             forget_layers_to_keep(cfg.model)
             models.append(model)
         return models, cfg, task
@@ -116,7 +129,15 @@ def apply() -> None:
             return original(component, checkpoint)
         stack = "encoder" if isinstance(component, FairseqEncoder) else "decoder"
         opened = read_checkpoint(local_path(os.fspath(checkpoint)))
-        others = tuple(sorted({name.partition(".")[0] + "*" for name in opened.weights if not name.startswith((stack, "decoder.sentence_", "decoder.lm_head."))}))
+        others = tuple(
+            sorted(
+                {
+                    name.partition(".")[0] + "*"
+                    for name in opened.weights
+                    if not name.startswith((stack, "decoder.sentence_", "decoder.lm_head."))
+                }
+            )
+        )
         options = Options(allow_unused=others)
         load_weights(nn.ModuleDict({stack: component}), opened, options if strict else _lenient(options), "load", {})
         return component

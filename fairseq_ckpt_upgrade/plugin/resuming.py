@@ -56,7 +56,10 @@ def _last_save(cfg: Any, disk: Disk, sharded: bool) -> tuple[str | None, list[st
     other, _ = _newest(others, disk)
     warnings = [f"The last save is not complete: {error}" for error in errors]
     if other and (best is None or other[0] > best[0]):
-        return other[1], [*warnings, f"Resuming from the newest complete save, {set_name(other[1])}, at update {other[0]}."]
+        return other[1], [
+            *warnings,
+            f"Resuming from the newest complete save, {set_name(other[1])}, at update {other[0]}.",
+        ]
     if errors and best is None:
         fix = f"No other save in {cfg.save_dir} is complete. Restore it, or remove it to start over."
         raise UpgradeError(f"{errors[0].problems[0]} {fix}", path=errors[0].path)
@@ -74,7 +77,10 @@ def _named(flag: str, path: str, suffix: str, disk: Disk, sharded: bool) -> str:
             return best[1]
         if exists(name, disk):
             return name
-    raise UpgradeError(f"no such file, nor a shard set of that name. Correct {flag}, or leave it out to start from random weights.", path=path)
+    raise UpgradeError(
+        f"no such file, nor a shard set of that name. Correct {flag}, or leave it out to start from random weights.",
+        path=path,
+    )
 
 
 def _choose(cfg: Any, disk: Disk, sharded: bool) -> Choice:
@@ -82,7 +88,9 @@ def _choose(cfg: Any, disk: Disk, sharded: bool) -> Choice:
     suffix = cfg.checkpoint_suffix or ""
     last = os.path.join(cfg.save_dir, f"checkpoint_last{suffix}.pt")
     if cfg.finetune_from_model and (any(resets.values()) or cfg.restore_file != _LAST):
-        raise UpgradeError("--finetune-from-model resets everything itself. Leave out --restore-file and the --reset-* flags.")
+        raise UpgradeError(
+            "--finetune-from-model resets everything itself. Leave out --restore-file and the --reset-* flags."
+        )
     if cfg.restore_file != _LAST:
         choice = Choice(_named("--restore-file", cfg.restore_file, suffix, disk, sharded), **resets)  # type: ignore[arg-type]
         if exists(last, disk) and os.path.realpath(set_name(choice.path)) != os.path.realpath(last):
@@ -94,13 +102,17 @@ def _choose(cfg: Any, disk: Disk, sharded: bool) -> Choice:
     first = getattr(cfg, "continue_once", None)
     path, warnings = _last_save(cfg, disk, sharded)
     if path is not None or exists(local_path(last)):
-        return Choice(path or local_path(last), **resets, requeued=bool(first or cfg.finetune_from_model), warnings=warnings)
+        return Choice(
+            path or local_path(last), **resets, requeued=bool(first or cfg.finetune_from_model), warnings=warnings
+        )
     if first is not None:
         return Choice(_named("--continue-once", first, "", disk, sharded), **resets)  # type: ignore[arg-type]
     if cfg.finetune_from_model is not None:
         pretrained = local_path(cfg.finetune_from_model)
         if not exists(pretrained, disk):
-            raise UpgradeError("no such file, nor a shard set of that name. Correct --finetune-from-model.", path=pretrained)
+            raise UpgradeError(
+                "no such file, nor a shard set of that name. Correct --finetune-from-model.", path=pretrained
+            )
         return Choice(pretrained, True, True, True, True)
     return Choice(last, **resets)  # type: ignore[arg-type]
 
@@ -118,5 +130,7 @@ def apply() -> None:
         path.choice = choice
         # fairseq still restores the iterator and the best score, as these settings say.
         decided = Overlay(cfg, finetune_from_model=None, **{key: getattr(choice, key) for key in _RESETS})
-        redirected = Overlay(trainer, load_checkpoint=lambda _, *arguments, **named: trainer.load_checkpoint(path, *arguments, **named))
+        redirected = Overlay(
+            trainer, load_checkpoint=lambda _, *arguments, **named: trainer.load_checkpoint(path, *arguments, **named)
+        )
         return original(decided, redirected, **keywords)

@@ -68,7 +68,9 @@ def _record(trainer: Any) -> dict[str, Any]:
     origin = f"{_RUN_PREFIX}{run.name}-{trainer.get_num_updates()}"
     shard = (trainer.data_parallel_rank, ranks) if _saves_shards(trainer) else None
     return {
-        provenance.KEY: Provenance(__version__, origin, run.rules, target.vocabularies, target.ties).to_data(),
+        provenance.KEY: Provenance(__version__, origin, run.rules, target.vocabularies, target.ties).to_data(
+            with_symbols=not shard or shard[0] == 0
+        ),
         placement.KEY: Placement(shard, target.optimizer_holders()).to_data(),
     }
 

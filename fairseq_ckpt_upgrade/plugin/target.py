@@ -14,7 +14,9 @@ from .commands import settings_of
 
 
 def cluster_of(trainer: Any) -> Cluster:
-    return Cluster(alone=True) if trainer.data_parallel_world_size == 1 else Cluster(trainer.data_parallel_process_group)
+    return (
+        Cluster(alone=True) if trainer.data_parallel_world_size == 1 else Cluster(trainer.data_parallel_process_group)
+    )
 
 
 def left_to_fairseq(cfg: Any) -> str | None:
@@ -48,7 +50,9 @@ def training_target(cfg: Any, task: Any, model: LiveModel, criterion: nn.Module,
     target = target_of(model, settings_of(cfg), task)
     common = cfg.common
     own = LiveModel(criterion)
-    target.criterion = {name: spec._replace(trainable=spec.trainable and name not in own.ties) for name, spec in own.tensors.items()}
+    target.criterion = {
+        name: spec._replace(trainable=spec.trainable and name not in own.ties) for name, spec in own.tensors.items()
+    }
     target.optimizer = OptimizerTarget(
         target.settings.get("optimizer"),
         type(criterion).__name__,

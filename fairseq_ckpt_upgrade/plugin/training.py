@@ -27,7 +27,7 @@ from ..options import Options
 from ..plan.draft import Request
 from . import saving
 from .commands import training_options
-from .target import cluster_of, left_to_fairseq, language_lists, training_target
+from .target import cluster_of, language_lists, left_to_fairseq, training_target
 
 
 @dataclass
@@ -80,7 +80,9 @@ def _restore_optimizer(trainer: Any, loading: Loading, state: OptimizerState | U
     homes = [loading.model.slots.get(holder.key) or Slot(holder, None) for holder in state.holders or ()]
     slots = [Slot(home.holder, parameter, home.rank, home.world_size) for home, parameter in zip(homes, parameters)]
     if len(homes) != len(parameters) or any(slot.tensor.shape != slot.holder.shape(slot.world_size) for slot in slots):
-        raise UpgradeError("this optimizer arranges its parameters in a way that we don't know. Pass --reset-optimizer.")
+        raise UpgradeError(
+            "this optimizer arranges its parameters in a way that we don't know. Pass --reset-optimizer."
+        )
     restore(loading, optimizer.optimizer, slots, state, at_least_float32=True)
     if "loss_scale" in state.extras and getattr(optimizer, "scaler", None) is not None:
         optimizer.scaler.loss_scale = state.extras["loss_scale"]
@@ -128,7 +130,9 @@ def _restore_progress(trainer: Any, loading: Loading, choice: Choice, overrides:
     def tell(carried: bool, what: str, detail: str = "") -> None:
         (report.carried if carried else report.reset).append(what + (f" ({detail})" if carried and detail else ""))
 
-    stored = as_loaded(loading.materialised({key: result.envelope.get(key) for key in ("optimizer_history", "extra_state")}))
+    stored = as_loaded(
+        loading.materialised({key: result.envelope.get(key) for key in ("optimizer_history", "extra_state")})
+    )
     trainer._optim_history = stored["optimizer_history"]
     resumes = result.optimizer is not None
     tell(resumes, "optimizer state")
@@ -150,7 +154,9 @@ def _restore_progress(trainer: Any, loading: Loading, choice: Choice, overrides:
     extra: dict[str, Any] = stored["extra_state"]
     position = extra["train_iterator"] = result.iterator_for(trainer.data_parallel_world_size)
     batches = position.get("iterations_in_epoch", 0)
-    tell(not choice.reset_dataloader, "position in the data", f"epoch {position['epoch']}, batch {batches} of each rank")
+    tell(
+        not choice.reset_dataloader, "position in the data", f"epoch {position['epoch']}, batch {batches} of each rank"
+    )
     if "best" in extra:
         tell(not (choice.reset_optimizer or choice.reset_meters), "best score", str(extra["best"]))
     if "previous_training_time" in extra:
@@ -172,7 +178,9 @@ def _load(trainer: Any, choice: Choice, overrides: Any) -> dict[str, Any]:
     def prepare(checkpoint: Checkpoint) -> tuple[Options, Request]:
         options = training_options(cfg)
         folder = os.path.dirname(os.path.realpath(checkpoint.path))
-        own = choice.requeued or (saving.saved_by_a_run(checkpoint) and folder == os.path.realpath(cfg.checkpoint.save_dir))
+        own = choice.requeued or (
+            saving.saved_by_a_run(checkpoint) and folder == os.path.realpath(cfg.checkpoint.save_dir)
+        )
         target = training_target(cfg, trainer.task, loading.model, criterion, trainer.data_parallel_world_size)
         request = Request(
             "finetune" if choice.reset_optimizer else "resume",
@@ -195,12 +203,21 @@ def _load(trainer: Any, choice: Choice, overrides: Any) -> dict[str, Any]:
     if cfg.ema.store_ema:
         _restore_averages(trainer, loading)
     saving.note_rules(trainer, loading.result, loading.finish())
-    logger.info("Loaded checkpoint %s (epoch %s @ %s updates)", choice.path, extra["train_iterator"]["epoch"], trainer.get_num_updates())
+    logger.info(
+        "Loaded checkpoint %s (epoch %s @ %s updates)",
+        choice.path,
+        extra["train_iterator"]["epoch"],
+        trainer.get_num_updates(),
+    )
     return extra
 
 
 def apply() -> None:
-    @wrap(Trainer, "load_checkpoint", ["self", "filename", "reset_optimizer", "reset_lr_scheduler", "optimizer_overrides", "reset_meters"])
+    @wrap(
+        Trainer,
+        "load_checkpoint",
+        ["self", "filename", "reset_optimizer", "reset_lr_scheduler", "optimizer_overrides", "reset_meters"],
+    )
     def load_checkpoint(
         original: Any,
         self: Any,
@@ -215,7 +232,9 @@ def apply() -> None:
             return original(self, filename, reset_optimizer, reset_lr_scheduler, optimizer_overrides, reset_meters)
         cluster = cluster_of(self)
         saving.name_run(self, cluster)
-        choice = getattr(filename, "choice", None) or Choice(local_path(os.fspath(filename)), reset_optimizer, reset_lr_scheduler, reset_meters)
+        choice = getattr(filename, "choice", None) or Choice(
+            local_path(os.fspath(filename)), reset_optimizer, reset_lr_scheduler, reset_meters
+        )
         disk = Transfer(cluster)
         if not cluster.lead(0, lambda: exists(choice.path, disk)):
             self._optim_history = []

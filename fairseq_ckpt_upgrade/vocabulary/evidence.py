@@ -76,12 +76,20 @@ class Inquiry:
         if not self.options.from_dict:
             return None
         path = self.options.from_dict[0 if self.side == "source" else -1]
-        return _Words(Vocabulary.of_symbols(read_dictionary(path), self._declared), f"{self.options.flag('from_dict')} {path}", path)
+        return _Words(
+            Vocabulary.of_symbols(read_dictionary(path), self._declared),
+            f"{self.options.flag('from_dict')} {path}",
+            path,
+        )
 
     @functools.cached_property
     def _given_codes(self) -> tuple[str, ...] | None:
         value = self.options.from_langs
-        return None if value is None else tasks.with_blocks(parse_languages(value, self.options.flag("from_langs")), self.settings)
+        return (
+            None
+            if value is None
+            else tasks.with_blocks(parse_languages(value, self.options.flag("from_langs")), self.settings)
+        )
 
     @property
     def _declared(self) -> Sequence[str]:
@@ -106,7 +114,9 @@ class Inquiry:
         if recorded is None:
             return None
         if len(recorded) != self.rows:
-            self.warnings.append(f"The file records {len(recorded)} symbols but has {self.rows} rows, so the record was not used.")
+            self.warnings.append(
+                f"The file records {len(recorded)} symbols but has {self.rows} rows, so the record was not used."
+            )
             return None
         if self._given_codes is not None and self._given_codes != recorded.codes:
             raise self._contradiction("from_langs", f"the languages {few(recorded.codes, 30) or '(none)'}")
@@ -125,7 +135,9 @@ class Inquiry:
         return self._with_assumed_words(recorded, label)
 
     def _contradiction(self, option: str, recorded: str) -> UpgradeError:
-        return UpgradeError(f"{self.options.flag(option)} contradicts the file, which records {recorded}. Leave the option out.")
+        return UpgradeError(
+            f"{self.options.flag(option)} contradicts the file, which records {recorded}. Leave the option out."
+        )
 
     def _endings(self) -> Iterator[_Ending]:
         settings, appended, family = self.settings, self.appended, self.family
@@ -138,27 +150,52 @@ class Inquiry:
             loose = () if appended and appended.has_languages and appended.tail else _ANY_TAIL
             of_family = named.tails if named else ()
             given = (tails + of_family if appended and appended.has_languages else of_family + tails) + loose
-            yield _Ending(self._given_codes, tuple(dict.fromkeys(given)), f"{self.options.flag('from_langs')} {self.options.from_langs}")
+            yield _Ending(
+                self._given_codes,
+                tuple(dict.fromkeys(given)),
+                f"{self.options.flag('from_langs')} {self.options.from_langs}",
+            )
             return
         if appended is None or appended.has_languages or (family and family.languages):
             for path in self.around.language_lists_beside():
                 try:
-                    yield _Ending(tasks.with_blocks(read_languages(path), settings), tails, f"{path}, beside the checkpoint", False)
+                    yield _Ending(
+                        tasks.with_blocks(read_languages(path), settings),
+                        tails,
+                        f"{path}, beside the checkpoint",
+                        False,
+                    )
                 except UpgradeError as error:
                     self.warnings.append(f"Not used as evidence: {error}")
             if stored := tasks.listed(settings.get("langs")):
                 yield _Ending(tasks.with_blocks(stored, settings), tails, "the stored --langs")
             elif path := self.around.stored_language_list():
-                yield _Ending(tasks.with_blocks(read_languages(path), settings), tails, f"{path}, the stored --lang-dict")
+                yield _Ending(
+                    tasks.with_blocks(read_languages(path), settings), tails, f"{path}, the stored --lang-dict"
+                )
             elif appended and not settings.get("lang_dict") and (paired := tasks.paired_languages(settings)):
-                yield _Ending(tasks.with_blocks(paired, settings), tails, "the stored --lang-pairs, sorted as that task does", False)
+                yield _Ending(
+                    tasks.with_blocks(paired, settings),
+                    tails,
+                    "the stored --lang-pairs, sorted as that task does",
+                    False,
+                )
         if family and family_tail is not None:
-            yield _Ending(family.languages, (family_tail,), f"the family {family.name}, by its task or architecture, keys and rows")
+            yield _Ending(
+                family.languages,
+                (family_tail,),
+                f"the family {family.name}, by its task or architecture, keys and rows",
+            )
         if appended is None:
             yield _Ending((), _ANY_TAIL, "none, by the row count", False)
         elif not appended.has_languages or settings.get("add_lang_token") is False:
             loose = () if appended.has_languages else _ANY_TAIL
-            yield _Ending((), tuple(dict.fromkeys((appended.tail, *loose))), f"none under the stored task {settings['task']}", False)
+            yield _Ending(
+                (),
+                tuple(dict.fromkeys((appended.tail, *loose))),
+                f"none under the stored task {settings['task']}",
+                False,
+            )
 
     def _spelled(self, codes: Sequence[str]) -> tuple[str, ...]:
         known = self.appended if self.appended and self.appended.has_languages else self.family
@@ -170,33 +207,45 @@ class Inquiry:
             for words in self._dictionaries:
                 base = words.vocabulary
                 added = self._spelled([code for code in ending.codes if code not in base.codes])
-                if added and base.tail:  # languages after a tail have no place in a Vocabulary
-                    base = Vocabulary(len(base), tuple(map(str, base.symbols)))
                 for tail in ending.tails:
-                    whole = dataclasses.replace(base, languages=base.languages + added, tail=tuple(dict.fromkeys(base.tail + tail)))
+                    whole = base.followed_by(added, tail)
                     if len(whole) == self.rows and (ending.codes or self._no_language_hides(base, tail)):
                         self._check_against_stored(ending)
                         label = "in that dictionary" if base.languages and not added else ending.label
-                        return Established(whole, [f"words: {words.label}", f"languages: {label}"], dictionary=words.path)
+                        return Established(
+                            whole, [f"words: {words.label}", f"languages: {label}"], dictionary=words.path
+                        )
         for words in self._dictionaries:
             if len(words.vocabulary) == self.rows and self._given_codes is None:
                 return Established(words.vocabulary, [f"words and languages: {words.label}"], dictionary=words.path)
         if self._given_words:
             raise self._unexplained(endings, self._given_words)
-        self.warnings += [f"{words.label}, does not explain the file's {self.rows} rows, and was not used." for words in self._dictionaries]
+        self.warnings += [
+            f"{words.label}, does not explain the file's {self.rows} rows, and was not used."
+            for words in self._dictionaries
+        ]
         for ending in endings:
             if (assumed := self._assuming_words(ending)) is not None:
                 self._check_against_stored(ending)
                 return self._with_assumed_words(assumed, f"languages: {ending.label}")
         target = self.target
-        if target is not None and len(target) == self.rows and not target.languages and not any(ending.codes for ending in endings):
+        if (
+            target is not None
+            and len(target) == self.rows
+            and not target.languages
+            and not any(ending.codes for ending in endings)
+        ):
             if self.appended is None:
-                return self._with_assumed_words(dataclasses.replace(target, words=None), "languages: none, by the row count")
+                return self._with_assumed_words(
+                    dataclasses.replace(target, words=None), "languages: none, by the row count"
+                )
         raise self._unexplained(endings, None)
 
     def _no_language_hides(self, base: Vocabulary, tail: tuple[str, ...]) -> bool:
         """Under an unknown task, one more row is <mask> only if the new run has no language that it could be."""
-        return bool(self.appended or self.family or not tail or base.languages or not (self.target and self.target.languages))
+        return bool(
+            self.appended or self.family or not tail or base.languages or not (self.target and self.target.languages)
+        )
 
     def _assuming_words(self, ending: _Ending) -> Vocabulary | None:
         """With no dictionary, only one ending can be trusted: another would shift every row by one."""
@@ -222,13 +271,17 @@ class Inquiry:
                 f"The dictionary does not begin as that family's does ({' '.join(expected)}). "
                 f"If it isn't the checkpoint's own, pass {self.options.flag('from_dict')}."
             )
-        words = "assumed to be the same, since their number is" if target is not None else "unknown, only their number is"
+        words = (
+            "assumed to be the same, since their number is" if target is not None else "unknown, only their number is"
+        )
         return Established(vocabulary, [f"words: {words} ({vocabulary.word_count})", label])
 
     def _check_against_stored(self, ending: _Ending) -> None:
         stored = tasks.with_blocks(tasks.listed(self.settings.get("langs")), self.settings)
         if stored and ending.codes and stored != ending.codes:
-            self.warnings.append(f"The languages are taken from {ending.label}, but the file's stored --langs are others: {few(stored)}.")
+            self.warnings.append(
+                f"The languages are taken from {ending.label}, but the file's stored --langs are others: {few(stored)}."
+            )
 
     def _unequal_words(self, count: int) -> UpgradeError:
         wanted = f", and the new dictionary has {self.target.word_count}" if self.target else ""
@@ -239,7 +292,9 @@ class Inquiry:
 
     def _unexplained(self, endings: Sequence[_Ending], words: _Words | None) -> UpgradeError:
         from_langs, from_dict = self.options.flag("from_langs"), self.options.flag("from_dict")
-        known = next((e for e in endings if e.stands_alone), None) or next((e for e in endings if not e.codes and self.appended), None)
+        known = next((e for e in endings if e.stands_alone), None) or next(
+            (e for e in endings if not e.codes and self.appended), None
+        )
         if known is None:
             known_words = words.vocabulary if words else self.target
             if known_words is not None and self.rows < known_words.word_count and not words:
@@ -254,7 +309,13 @@ class Inquiry:
         count = self.rows - len(known.codes) - len(tail)
         if words is None and self._given_codes is None and (known.codes or not (self.target and self.target.languages)):
             return self._unequal_words(count)
-        have = f"{len(words.vocabulary)} ({words.label})" if words else f"{self.target.word_count} (the new dictionary)" if self.target else "unknown"
+        have = (
+            f"{len(words.vocabulary)} ({words.label})"
+            if words
+            else f"{self.target.word_count} (the new dictionary)"
+            if self.target
+            else "unknown"
+        )
         return UpgradeError(
             f"the file has {self.rows} rows, but its words number {have}, its languages {len(known.codes)} ({known.label}), "
             f"and its last rows are {', '.join(tail) or 'no others'}. Pass what it was trained with: {from_dict} FILE and {from_langs} LIST."

@@ -10,7 +10,11 @@ from ..checkpoint.symbols import DATA_TAGS, MASK, language_code
 from . import published_languages as published
 from .tasks import MULTILINGUAL, appended_by, listed, paired_languages
 
-_BART_KEYS = ("encoder.layernorm_embedding.weight", "decoder.layernorm_embedding.weight", "decoder.embed_positions.weight")
+_BART_KEYS = (
+    "encoder.layernorm_embedding.weight",
+    "decoder.layernorm_embedding.weight",
+    "decoder.embed_positions.weight",
+)
 _PRE_NORM_KEYS = ("encoder.layer_norm.weight", "decoder.layer_norm.weight")
 _ROBERTA_KEYS = ("encoder.lm_head.bias", "encoder.sentence_encoder.embed_tokens.weight")
 _MBART_START = (",", ".", "▁", "s", "▁de")
@@ -40,7 +44,9 @@ class Family:
         if self.tail_for(rows) is None or not all(key in names for key in self.keys):
             return False
         stored = tuple(map(language_code, listed(settings.get("langs"))))
-        if (stored and stored != self.languages) or (self.languages and not set(paired_languages(settings)) <= set(self.languages)):
+        if (stored and stored != self.languages) or (
+            self.languages and not set(paired_languages(settings)) <= set(self.languages)
+        ):
             return False
         if settings.get("task") in self.tasks:
             return True

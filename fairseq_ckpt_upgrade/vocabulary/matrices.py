@@ -10,7 +10,9 @@ _BY_SYMBOL = re.compile(
     r"(^|\.)(embed_tokens\.weight|embed_out(\.weight)?|(output_projection|lm_head|fc_out)\.(weight|bias)"
     r"|fc3\.(weight_g|weight_v|bias)|lm_output_learned_bias)$"
 )
-_NEVER_BY_SYMBOL = re.compile(r"(^|\.)(layers\.\d+|embed_positions|layer_?norm\w*|lm_head\.dense|classification_heads|project_\w+)\.")
+_NEVER_BY_SYMBOL = re.compile(
+    r"(^|\.)(layers\.\d+|embed_positions|layer_?norm\w*|lm_head\.dense|classification_heads|project_\w+)\."
+)
 _PAIR = re.compile(r"models\.([^.-]+)-([^.]+)\.(encoder|decoder)\.")
 
 

@@ -20,9 +20,9 @@ from .text_files import read_pairs
 _MOST_NEW_WORDS = 0.1
 
 
-def _keys(vocabulary: Vocabulary, positional: bool) -> Iterator[Any]:
+def _keys(vocabulary: Vocabulary, positional: bool, first: int) -> Iterator[Any]:
     """What identifies each row. The specials go by position, since 0.6 had another name for `<s>`."""
-    for row in range(vocabulary.word_count):
+    for row in range(first, vocabulary.word_count):
         yield row if positional or vocabulary.words is None or row < len(SPECIALS) else vocabulary.words[row]
     yield from (("language", code) for code in vocabulary.codes)
     yield from (f"filler {index}" if is_filler(symbol) else symbol for index, symbol in enumerate(vocabulary.tail))
@@ -52,22 +52,30 @@ class RowMap:
             self.origins = list(range(len(self.target)))
             return
         positional = self.source.words is None or self.target.words is None
+        same_words = self.source.word_count == self.target.word_count and (
+            positional or self.source.words == self.target.words
+        )
+        first = self.source.word_count if same_words else 0
         rows: dict[Any, list[int]] = {}
-        for row, key in enumerate(_keys(self.source, positional)):
+        for row, key in enumerate(_keys(self.source, positional, first), first):
             rows.setdefault(key, []).append(row)
         origins: list[int | None] = []
         # From the end: of a repeated symbol, the last row is the one that text is mapped to.
-        for key, symbol in reversed(list(zip(_keys(self.target, positional), self.target.symbols))):
+        for key, symbol in reversed(list(zip(_keys(self.target, positional, first), self.target.symbols[first:]))):
             found = rows.get(key) or self._elsewhere(rows, key, symbol)
             origins.append(found.pop() if found else None)
-        self.origins = origins[::-1]
+        self.origins = [*range(first), *reversed(origins)]
 
     @staticmethod
     def _elsewhere(rows: dict[Any, list[int]], key: Any, symbol: str | None) -> list[int] | None:
         """A language token may be a dictionary line on one side, and appended by the task on the other."""
         if isinstance(key, tuple):
             return rows.get(symbol) or rows.get(f"[{key[1]}]") or rows.get(f"__{key[1]}__")
-        return rows.get(("language", language_code(key))) if isinstance(key, str) and key[:1] in ("[", "_") and language_code(key) != key else None
+        return (
+            rows.get(("language", language_code(key)))
+            if isinstance(key, str) and key[:1] in ("[", "_") and language_code(key) != key
+            else None
+        )
 
     @property
     def is_identity(self) -> bool:
@@ -80,8 +88,11 @@ class RowMap:
 
     @property
     def dropped(self) -> list[str]:
-        used = set(self.origins)
-        return [str(symbol) for row, symbol in enumerate(self.source.symbols) if row not in used]
+        used = bytearray(len(self.source))
+        for origin in self.origins:
+            if origin is not None:
+                used[origin] = True
+        return [str(symbol) for symbol, kept in zip(self.source.symbols, used) if not kept]
 
     def is_language(self, row: int) -> bool:
         return 0 <= row - self.target.word_count < len(self.target.languages)
@@ -99,8 +110,12 @@ class RowMap:
         known = source.words or self.target.words or ()
         old = {symbol: row for row, symbol in enumerate([*known, *source.languages, *source.tail])}
         old_codes = {code: source.word_count + index for index, code in enumerate(source.codes)}
-        words = _Start("the mean of the old word rows", range(min(len(SPECIALS), source.word_count - 1), source.word_count))
-        languages = _Start("the mean of the old language rows", range(source.word_count, source.word_count + len(source.languages)))
+        words = _Start(
+            "the mean of the old word rows", range(min(len(SPECIALS), source.word_count - 1), source.word_count)
+        )
+        languages = _Start(
+            "the mean of the old language rows", range(source.word_count, source.word_count + len(source.languages))
+        )
         copied_codes = {language_code(new): new for new in copies}
         used = set()
         for row, symbol in added.items():
@@ -126,7 +141,9 @@ class RowMap:
                     f"{code} is a new language, but the file has {similar}. If they are the same, use that name, "
                     f"or pass {options.flag('copy_rows')} {code}={similar}."
                 )
-        new_words = [s for row, s in added.items() if row < self.target.word_count and s not in copies and not is_filler(s)]
+        new_words = [
+            s for row, s in added.items() if row < self.target.word_count and s not in copies and not is_filler(s)
+        ]
         if options.new_rows is None and len(new_words) > _MOST_NEW_WORDS * (self.target.word_count - len(SPECIALS)):
             raise UpgradeError(
                 f"{len(new_words)} of the dictionary's {self.target.word_count - len(SPECIALS)} words are new to the file "
@@ -135,13 +152,25 @@ class RowMap:
             )
         return used
 
+    def _runs(self) -> Iterator[tuple[int | None, list[int]]]:
+        """Target rows in stretches, each with its distance to the file's rows, or None where they are new."""
+        for shift, group in itertools.groupby(enumerate(self.origins), lambda p: None if p[1] is None else p[1] - p[0]):
+            yield shift, [row for row, _ in group]
+
+    def common(self, of_source: LazyTensor, of_target: LazyTensor) -> tuple[LazyTensor, LazyTensor]:
+        """Each tensor's rows for the symbols that both have, in one order."""
+        spans = [(rows[0], rows[-1] + 1, shift) for shift, rows in self._runs() if shift is not None]
+        count = sum(stop - start for start, stop, _ in spans)
+        return (
+            concatenate([of_source.rows(a + shift, b + shift) for a, b, shift in spans], (count, *of_source.shape[1:])),
+            concatenate([of_target.rows(a, b) for a, b, _ in spans], (count, *of_target.shape[1:])),
+        )
+
     def apply(self, tensor: LazyTensor) -> LazyTensor:
         if tensor not in self._applied:
             made: dict[int, LazyTensor] = {}
             parts = []
-            # Consecutive origins differ from their row by a constant, and become one run.
-            for shift, group in itertools.groupby(enumerate(self.origins), lambda p: None if p[1] is None else p[1] - p[0]):
-                rows = [row for row, _ in group]
+            for shift, rows in self._runs():
                 if shift is not None:
                     parts.append(tensor.rows(rows[0] + shift, rows[-1] + shift + 1))
                     continue
@@ -181,7 +210,9 @@ def _new_row(tensor: LazyTensor, start: _Start) -> LazyTensor:
     def mean() -> bytes:
         from ..checkpoint import arrays
 
-        parts = [tensor.rows(rows.start, rows.stop)] if isinstance(rows, range) else [tensor.rows(r, r + 1) for r in rows]
+        parts = (
+            [tensor.rows(rows.start, rows.stop)] if isinstance(rows, range) else [tensor.rows(r, r + 1) for r in rows]
+        )
         return arrays.encode(arrays.mean_row(concatenate(parts, (len(rows), *shape[1:]))), tensor.dtype)
 
     return LazyTensor.over(Computed(mean), tensor.dtype, shape)
@@ -191,7 +222,11 @@ def copies_in(options: Options) -> dict[str, str]:
     """`--copy-rows` as new symbol to old symbol."""
     copies: dict[str, str] = {}
     for item in options.copy_rows:
-        for new, old in read_pairs(item[1:]) if item.startswith("@") and "=" not in item else options.pairs("copy_rows", (item,)):
+        for new, old in (
+            read_pairs(item[1:]) if item.startswith("@") and "=" not in item else options.pairs("copy_rows", (item,))
+        ):
             if copies.setdefault(new, old) != old:
-                raise UpgradeError(f"{options.flag('copy_rows')} starts {new} from both {copies[new]} and {old}. Keep one.")
+                raise UpgradeError(
+                    f"{options.flag('copy_rows')} starts {new} from both {copies[new]} and {old}. Keep one."
+                )
     return copies

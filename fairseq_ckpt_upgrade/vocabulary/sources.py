@@ -58,7 +58,9 @@ class Surroundings:
             return None
         # A relative path counts only from the folder that the run started in.
         save_dir = self.checkpoint.settings.get("save_dir")
-        started_here = isinstance(save_dir, str) and not os.path.isabs(save_dir) and _same_file(save_dir, self._folder or ".")
+        started_here = (
+            isinstance(save_dir, str) and not os.path.isabs(save_dir) and _same_file(save_dir, self._folder or ".")
+        )
         return value if os.path.exists(value) and (os.path.isabs(value) or started_here) else None
 
     def _unchanged(self, path: str) -> bool:

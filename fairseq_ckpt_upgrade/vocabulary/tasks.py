@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..checkpoint.symbols import DATA_TAGS, MASK, language_code
@@ -53,3 +53,7 @@ def with_blocks(codes: list[str], settings: Mapping[str, Any]) -> tuple[str, ...
     specs = listed(settings.get("langtoks_specs")) if settings.get("task") == MULTILINGUAL else []
     suffixes = ["_dae" if spec.endswith("dae") else "_mined" if spec.endswith("mined") else "" for spec in specs]
     return tuple(dict.fromkeys(language_code(code) + suffix for suffix in suffixes or [""] for code in codes))
+
+
+def without_blocks(codes: Iterable[str]) -> list[str]:
+    return [code for code in codes if not code.endswith(("_dae", "_mined"))]

@@ -41,10 +41,14 @@ def read_entries(path: str) -> list[Entry]:
         overwrites = line.endswith(_OVERWRITE)
         symbol, space, count = (line[: -len(_OVERWRITE)] if overwrites else line).rpartition(" ")
         if not space or not re.fullmatch(r"[+-]?\d{1,18}", count):
-            raise UpgradeError(f"line {number} is not a symbol, a space and a count: {line[:60]!r}. Correct it.", path=path)
+            raise UpgradeError(
+                f"line {number} is not a symbol, a space and a count: {line[:60]!r}. Correct it.", path=path
+            )
         if symbol in seen and not overwrites:
             earlier = f"line {seen[symbol]}" if seen[symbol] else "a special symbol"
-            raise UpgradeError(f"line {number} repeats {earlier}: {symbol!r}. Remove it, or end it with{_OVERWRITE}.", path=path)
+            raise UpgradeError(
+                f"line {number} repeats {earlier}: {symbol!r}. Remove it, or end it with{_OVERWRITE}.", path=path
+            )
         if symbol != symbol.strip(" \t") and symbol.strip(" \t"):
             raise UpgradeError(
                 f"line {number} has spaces around its symbol, which fairseq would take as part of it: {line[:60]!r}. Remove them.",
@@ -75,7 +79,10 @@ def _codes(lines: Iterable[tuple[int, str]], where: str) -> list[str]:
         place = f"line {number}" if number else "it"
         for code in filter(None, (language_code(item.strip()) for item in line.split(","))):
             if not re.fullmatch(r"[\w.+@-]+", code):
-                raise UpgradeError(f"{place} has {code[:60]!r}, which is not a language code. Give one code a line, or use commas.", path=where)
+                raise UpgradeError(
+                    f"{place} has {code[:60]!r}, which is not a language code. Give one code a line, or use commas.",
+                    path=where,
+                )
             if code in codes:
                 raise UpgradeError(f"{place} repeats {code}. List each language once.", path=where)
             codes[code] = number

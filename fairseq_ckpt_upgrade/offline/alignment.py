@@ -1,0 +1,39 @@
+"""Several checkpoints side by side: under today's names, with their rows matched by symbol."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ..checkpoint import Checkpoint, is_bookkeeping
+from ..checkpoint.tensors import Weights
+from ..options import Options
+from ..plan import Plan
+from ..vocabulary.rows import RowMap
+from .conversion import plain_plan
+
+
+def plan_beside(checkpoint: Checkpoint, options: Options, keep_optimizer: bool = False) -> Plan:
+    """The `from-` options describe the files that record no symbols."""
+    if checkpoint.provenance and checkpoint.provenance.vocabularies:
+        unknown_words = any(known.words is None for known in checkpoint.provenance.vocabularies.values())
+        options = dataclasses.replace(options, from_dict=options.from_dict if unknown_words else (), from_langs=None)
+    return plain_plan(checkpoint, options, keep_optimizer=keep_optimizer, keep_averages=keep_optimizer)
+
+
+def learned(plan: Plan) -> Weights:
+    return {name: tensor for name, tensor in plan.result.weights.items() if not is_bookkeeping(name)}
+
+
+def row_maps(plan: Plan, reference: Plan) -> dict[str, RowMap]:
+    """For each tensor whose symbols both know: where `plan` has each of the reference's rows."""
+    maps = {}
+    for rows in reference.report.vocabularies:
+        source, target = plan.vocabularies.get(rows.sides[0]), reference.vocabularies[rows.sides[0]]
+        # Words that are only counted can be matched by position, and only if they are as many.
+        if source is not None and (source.word_count == target.word_count or (source.words and target.words)):
+            found = RowMap(source, target)
+            weights = plan.result.weights
+            maps.update(
+                {name: found for name in rows.tensors if name in weights and weights[name].shape[:1] == (len(source),)}
+            )
+    return maps

@@ -1,0 +1,177 @@
+"""A plan's result, made ready to be written: its layout, settings, dtype and record."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import os
+from typing import TYPE_CHECKING, Any, Callable
+
+from .. import __version__, install
+from ..checkpoint import Checkpoint, OptimizerState, is_bookkeeping
+from ..checkpoint.dtypes import is_float
+from ..checkpoint.duplicates import copied_from
+from ..checkpoint.provenance import Provenance
+from ..checkpoint.repair import settings_to_repair
+from ..checkpoint.settings import with_settings
+from ..checkpoint.symbols import Vocabulary
+from ..checkpoint.tensors import LazyTensor, Weights
+from ..checkpoint.ties import groups
+from ..checkpoint.views import cast
+from ..errors import UpgradeError
+from ..formats import read_checkpoint
+from ..formats.torch_reader import blaming
+from ..layout import Layout
+from ..options import Options
+from ..plan import Plan, make_plan
+from ..plan.draft import Request
+from ..plan.state import reshaped
+from .job import Job
+from .revision import Revision, language_settings
+
+if TYPE_CHECKING:
+    from ..plugin.building import Command
+
+Revise = Callable[[str, Vocabulary], Vocabulary]
+
+
+def change_settings(plan: Plan, changes: dict[str, Any]) -> None:
+    plan.result = dataclasses.replace(plan.result, envelope=with_settings(plan.result.envelope, changes))
+
+
+def plain_plan(checkpoint: Checkpoint, options: Options, **details: Any) -> Plan:
+    """Without a model. The stored settings may be anything, so a failure over them is the file's."""
+    with blaming(checkpoint.path):
+        return make_plan(checkpoint, options, Request("convert", without_optimizer="--weights-only", **details))
+
+
+def _kept_layout(layout: Layout | None, plan: Plan) -> Layout | None:
+    if layout is None or not plan.report.keeps_names:
+        return None
+    shapes = {name: tensor.shape for name, tensor in plan.result.weights.items()}
+    units = (dataclasses.replace(u, holders=tuple(reshaped(h, shapes) for h in u.holders)) for u in layout.units)
+    return Layout(tuple(units), layout.buffer_names)
+
+
+def _without_command(checkpoint: Checkpoint, job: Job, revise: Revise | None) -> Plan:
+    revision = Revision.of(job, checkpoint.settings)
+    revise = revise or (revision.revise if job.to_dict or job.to_langs else None)
+    keeps = not job.weights_only
+    plan = plain_plan(
+        checkpoint,
+        job.options,
+        keep_optimizer=keeps,
+        keep_averages=keeps,
+        revise=revise,
+        new_words=revision.new_words,
+        target_lists=(job.to_langs,) if job.to_langs and os.path.isfile(job.to_langs) else (),
+    )
+    weights, stored = plan.result.weights, checkpoint.settings
+    plan.result.layout = _kept_layout(checkpoint.layout, plan)
+    changes = {**settings_to_repair(stored, weights), **revision.moved_paths()}
+    if revise or job.options.from_langs or not (stored.get("langs") or stored.get("lang_dict")):
+        changes.update(language_settings(stored, plan.vocabularies.get("target")))
+    if stored and (changes := {key: value for key, value in changes.items() if stored.get(key) != value}):
+        plan.report.notes.append(f"Stored settings that were changed: {', '.join(changes)}.")
+        change_settings(plan, changes)
+    return plan
+
+
+def _fill_in(plan: Plan, command: Command) -> None:
+    """A file must hold what a live model would have kept of its own."""
+    result, target = plan.result, command.target
+
+    def value(name: str) -> LazyTensor:
+        spec = target.tensors[name]
+        return LazyTensor.of_number(3, spec.dtype, spec.shape) if is_bookkeeping(name) else command.initial(name)
+
+    names = [name for name in target.tensors if not copied_from(name, target.tensors)]
+    new = {name: value(name) for name in names if name not in result.weights and name not in target.ties}
+
+    def complete(weights: Weights) -> Weights:
+        return {name: weights.get(name) or new[target.first_name(name)] for name in names}
+
+    result.weights = complete(result.weights)
+    result.averages = {key: complete(weights) for key, weights in result.averages.items()}
+    result.envelope["criterion"] = {**command.initial_criterion(), **(result.envelope["criterion"] or {})} or None
+
+
+def _with_command(checkpoint: Checkpoint, job: Job) -> Plan:
+    if job.to_dict or job.to_langs:
+        raise UpgradeError("the training command names the vocabulary. Leave out --to-dict and --to-langs.")
+    install()
+    from ..plugin.building import Command
+    from ..plugin.target import language_lists
+
+    command = Command(job.command, job.world_size or 1)
+    target, options = command.target, Options.of({**command.options, **job.given}, "--")
+    if job.world_size and target.layout is None:
+        raise UpgradeError(
+            "only FSDP reads shards. Add --ddp-backend fully_sharded to the command, or leave out --world-size."
+        )
+    keeps = not job.weights_only
+    request = Request("convert", target, keeps, keeps, "--weights-only", target_lists=language_lists(target))
+    try:
+        plan = make_plan(checkpoint, options, request)
+    except UpgradeError:
+        if not (keeps and command.resets_optimizer):
+            raise
+        plan = make_plan(checkpoint, options, dataclasses.replace(request, keep_optimizer=False))
+        plan.report.notes.append("The optimizer state does not fit this command, which resets it anyway.")
+    _fill_in(plan, command)
+    history = [*checkpoint.envelope["optimizer_history"][:-1], {**checkpoint.history, **command.class_names}]
+    envelope = {**plan.result.envelope, "args": None, "cfg": command.stored_settings(), "optimizer_history": history}
+    plan.result = dataclasses.replace(plan.result, envelope=envelope, position=checkpoint.saved_position)
+    return plan
+
+
+def change_dtype(plan: Plan, dtype: str) -> None:
+    change = functools.lru_cache(maxsize=None)(cast)
+    ties = plan.result.ties
+    plan.result.weights = {
+        name: change(tensor, dtype, ties.get(name, name)) if is_float(tensor.dtype) else tensor
+        for name, tensor in plan.result.weights.items()
+    }
+
+
+def record(plan: Plan, changed: bool, salt: object = None) -> None:
+    """The record stays as it is unless something changed. Equal inputs and changes give an equal one."""
+    result, report, old = plan.result, plan.report, plan.result.provenance
+    rules = [rule for rule in report.rules if rule != "drop-bettertransformer-duplicates"]
+    rows_changed = any(rows.moved or rows.added or rows.dropped for rows in report.vocabularies)
+    same_ties = old is not None and {*map(frozenset, groups(old.ties))} == {*map(frozenset, groups(result.ties))}
+    if old is not None and same_ties and not (changed or rules or rows_changed or report.new or report.unused):
+        return
+    starts = [rows.added for rows in report.vocabularies]
+    start = old.origin if old else [file.fingerprint for file in result.files]
+    digest = hashlib.sha256(repr((start, rules, starts, salt)).encode(errors="replace"))
+    for vocabulary in dict.fromkeys(plan.vocabularies.values()):
+        digest.update("\n".join(map(str, vocabulary.symbols)).encode(errors="replace"))
+    rules = list(dict.fromkeys([*(old.rules if old else ()), *rules]))
+    result.provenance = Provenance(
+        __version__, digest.hexdigest()[:16], rules, dict(plan.vocabularies), dict(result.ties)
+    )
+    if old is not None:
+        result.provenance.foreign = old.foreign
+
+
+def convert(source: str | Checkpoint, job: Job, revise: Revise | None = None) -> Plan:
+    """Weights under today's names, without 0.12.2's duplicates."""
+    checkpoint = read_checkpoint(source) if isinstance(source, str) else source
+    plan = _with_command(checkpoint, job) if job.command else _without_command(checkpoint, job, revise)
+    before = {tensor.dtype for tensor in plan.result.weights.values()}
+    if dtype := job.dtype or ("float32" if job.command and job.world_size else None):  # as fairseq saves them
+        change_dtype(plan, dtype)
+    recast = before != {tensor.dtype for tensor in plan.result.weights.values()}
+    old = checkpoint.provenance.vocabularies if checkpoint.provenance else {}
+    told = job.command or revise or job.to_dict or job.to_langs or job.given.keys() & {"from_dict", "from_langs"}
+    record(plan, recast or bool(told and plan.vocabularies != old), dtype)
+    if checkpoint.optimizer is not None:
+        named = isinstance(plan.result.optimizer, OptimizerState)
+        (plan.report.reset if plan.result.optimizer is None else plan.report.carried).append(
+            "optimizer state" + (f" (update {checkpoint.updates})" if named else "")
+        )
+    if checkpoint.averages:
+        (plan.report.carried if plan.result.averages else plan.report.reset).append("EMA weights")
+    return plan

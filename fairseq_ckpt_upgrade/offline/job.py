@@ -1,0 +1,56 @@
+"""What the user asks of a conversion."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..compat import watch
+from ..errors import UpgradeError
+from ..options import Options
+
+
+@dataclass
+class Job:
+    # The options that the plugin has too, as they were typed.
+    given: dict[str, Any] = field(default_factory=dict)
+    force: bool = False
+    dtype: str | None = None
+    weights_only: bool = False
+    world_size: int | None = None
+    command: Sequence[str] = ()
+    to_dict: str | None = None
+    to_langs: str | None = None
+
+    @property
+    def options(self) -> Options:
+        return Options.of(self.given, "--")
+
+    @property
+    def named_files(self) -> list[str]:
+        """The text files that the options may name, which no output replaces."""
+        options = self.options
+        pairs = [item[1:] for item in options.copy_rows if item.startswith("@")]
+        lists = filter(None, (options.from_langs, self.to_langs))
+        return [*options.from_dict, *pairs, *lists, *filter(None, (self.to_dict or "").split(","))]
+
+
+def import_user_dir(path: str) -> None:
+    """As fairseq imports it, but a folder with only hooks needs no fairseq."""
+    parent, name = os.path.split(os.path.abspath(path))
+    if name == __name__.partition(".")[0]:
+        return
+    if not os.path.isdir(path):
+        raise UpgradeError("no such folder. Correct --user-dir.", path=path)
+    watch()
+    sys.path.insert(0, parent)
+    try:
+        module = importlib.import_module(name)
+    except Exception as error:
+        raise UpgradeError(f"importing it failed with {type(error).__name__}: {error}", path=path) from error
+    if os.path.join(parent, name) not in getattr(module, "__path__", ()):
+        raise UpgradeError(f"another module is called {name}. Rename the folder.", path=path)

@@ -1,0 +1,101 @@
+"""An output that is planned, and how it gets to the disk: from one process, or from torchrun's ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..checkpoint import Checkpoint
+from ..errors import UpgradeError
+from ..formats.files import Region
+from ..formats.publish import Advance, Destination, Part, publish_text, sync, writing
+from ..report import Report
+
+
+def launched_rank() -> tuple[int, int]:
+    """This process's rank, and the rank count, under torchrun."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return 0, 1
+    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+def text_part(names: Sequence[str], text: str) -> Part:
+    """One text under several names."""
+
+    def write(folder: Path, advance: Advance) -> None:
+        (folder / names[0]).write_bytes(text.encode())
+        for name in names[1:]:
+            try:
+                os.link(folder / names[0], folder / name)
+            except OSError:  # not every file system has links
+                (folder / name).write_bytes(text.encode())
+
+    return write
+
+
+@dataclass
+class Output:
+    destination: Destination
+    report: Report
+    sources: Sequence[Checkpoint]
+    parts: Sequence[Part]
+    nbytes: int
+
+    def _write_share(self, folder: Path, advance: Advance, rank: int = 0, size: int = 1) -> None:
+        with writing(self.destination.path):
+            for part in self.parts[rank::size]:
+                part(folder, advance)
+        regions = [region for source in self.sources for file in source.files for region in file.regions]
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(Region.verify, regions[rank::size]))
+
+    def check(self, report: str | None, dry_run: bool) -> None:
+        """Refuse now what would otherwise be refused after the work."""
+        if dry_run:
+            self.destination.check()
+        if report is not None:
+            if os.path.realpath(report) == os.path.realpath(self.destination.path):
+                raise UpgradeError("it is the output. Give --report another name.", path=report)
+            Destination.of_file(report, inputs=self.destination.inputs).check()
+
+    def write_report(self, path: str | None) -> None:
+        if path is not None:
+            publish_text(path, self.report.to_json(), self.destination.inputs)
+
+    def write(self, advance: Advance) -> None:
+        """It is published only when every part is written, and the inputs' checksums are right."""
+        if launched_rank()[1] > 1:
+            self._write_together(advance)
+            return
+        with self.destination.staged() as folder:
+            self._write_share(folder, advance)
+
+    def _write_together(self, advance: Advance) -> None:
+        import torch.distributed as dist
+
+        from ..live.cluster import Cluster
+
+        dist.init_process_group("gloo")
+        cluster = Cluster()
+
+        def share(folder: Path) -> None:
+            if not folder.is_dir():
+                raise UpgradeError(
+                    f"rank {cluster.rank} can't see it. Write to a shared folder.", path=self.destination.path
+                )
+            self._write_share(folder, advance, cluster.rank, cluster.size)
+            with writing(self.destination.path):  # only the machine that wrote a file can flush it
+                for path in folder.iterdir():
+                    sync(path)
+
+        try:
+            with contextlib.ExitStack() as publication:
+                folder = cluster.lead(0, lambda: publication.enter_context(self.destination.staged()))
+                cluster.together(lambda: share(folder))
+                cluster.lead(0, publication.close)
+        finally:
+            dist.destroy_process_group()

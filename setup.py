@@ -1,0 +1,42 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+PACKAGE = Path("fairseq_ckpt_upgrade")
+STARTUP = "_fairseq_ckpt_upgrade_startup"
+
+
+class BuildWithStartupHook(build_py):
+    """The hook and its .pth file go to the top of site-packages, in an editable install too."""
+
+    def run(self) -> None:
+        super().run()
+        editable = getattr(self, "editable_mode", False)
+        top = Path(self.get_finalized_command("install").install_lib if editable else self.build_lib)
+        top.mkdir(parents=True, exist_ok=True)
+        self.copy_file(str(PACKAGE / "compat" / f"{STARTUP}.py"), str(top))
+        (top / f"{PACKAGE}.pth").write_text(f"import {STARTUP}; {STARTUP}.at_start()\n")
+
+
+setup(
+    name="fairseq_ckpt_upgrade",
+    version=re.findall(r'__version__ = "(.+)"', (PACKAGE / "__init__.py").read_text(encoding="utf-8"))[0],
+    description="Load any fairseq checkpoint into any layout, at any world size, exactly",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    packages=find_packages(include=[f"{PACKAGE}*"]),
+    package_data={str(PACKAGE): ["py.typed"]},
+    python_requires=">=3.8",
+    install_requires=["numpy>=1.20", "tabulate>=0.8", "tqdm>=4.60"],
+    extras_require={
+        "train": ["torch>=1.13", "fairseq==0.12.2", "fairscale>=0.4.6,<=0.4.13"],
+        "dcp": ["torch>=2.5"],
+        "safetensors": ["safetensors>=0.8"],
+        "transformers": ["safetensors>=0.8", "transformers>=5", "sentencepiece", "protobuf"],
+        "test": ["pytest", "pytest-xdist", "hypothesis", "ctranslate2"],
+    },
+    entry_points={"console_scripts": ["fairseq-ckpt-upgrade = fairseq_ckpt_upgrade.cli:main"]},
+    cmdclass={"build_py": BuildWithStartupHook},
+)

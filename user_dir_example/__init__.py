@@ -1,0 +1,9 @@
+"""A `--user-dir` of your own: import the plugin, then register your models and hooks.
+
+    fairseq-train DATA --user-dir user_dir_example --arch mbart_adapter --finetune-from-model model.pt \\
+        --upgrade-allow-new '*.adapter.*' ...
+"""
+
+import fairseq_ckpt_upgrade  # noqa: F401  (importing it is what installs the plugin)
+
+from . import adapter, hooks  # noqa: F401
