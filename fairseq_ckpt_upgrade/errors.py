@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
+from typing import Any
+
 
 def printable(text: object) -> str:
     """Escape what a terminal would act on, line breaks included."""
@@ -24,3 +27,15 @@ class UpgradeError(Exception):
         if len(lines) == 1:
             return start + lines[0]
         return f"{start}{len(lines)} problems" + "".join(f"\n  - {line}" for line in lines)
+
+
+def import_extra(module: str, extra: str, attribute: str = "__name__") -> Any:
+    """A package that one of our extras installs. `attribute` is something that older releases of it lack."""
+    try:
+        imported = importlib.import_module(module)
+        getattr(imported, attribute)
+    except (ImportError, AttributeError) as error:
+        raise UpgradeError(
+            f"this needs {module.partition('.')[0]} ({error}). In our folder, run: pip install '.[{extra}]'", path=""
+        ) from error
+    return imported

@@ -107,7 +107,7 @@ class Checkpoint:
     @property
     def optimizer_kind(self) -> str | None:
         """As `--optimizer` names it. Under `--fp16` the history names only the wrapper."""
-        name = str(self.history.get("optimizer_name", ""))
+        name = str(self.history.get("optimizer_name") or "")
         from_class = None if not name or name.endswith("Optimizer") else name.replace("Fairseq", "").lower()
         stored = self.settings.get("optimizer")
         return stored if isinstance(stored, str) else from_class

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
-class Size(tuple):  # type: ignore[type-arg]
+class Size(tuple):
     """A `torch.Size`."""
 
 

@@ -111,3 +111,40 @@ class _Mean(Source):
 def mean(parts: Sequence[LazyTensor]) -> LazyTensor:
     """Summed in float32, a chunk at a time."""
     return LazyTensor.over(_Mean(parts), "float32", parts[0].shape)
+
+
+class _Tiled(Derived):
+    """Boxes side by side. `base` holds them end to end."""
+
+    def __init__(self, shape: Sequence[int], corners: Sequence[Sequence[int]], tiles: Sequence[LazyTensor]) -> None:
+        self.base, self.shape = concatenate(tiles), tuple(shape)
+        starts = itertools.accumulate([0, *(tile.numel for tile in tiles)])
+        self.places = [(start, corner, tile.shape) for start, corner, tile in zip(starts, corners, tiles)]
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        import numpy as np
+
+        kind = f"u{self.base.itemsize}"
+        row_bytes = math.prod(self.shape[1:]) * self.base.itemsize
+        first, last = offset // row_bytes, -(-(offset + len(buffer)) // row_bytes)
+        rows = np.empty((last - first, *self.shape[1:]), kind)
+        for start, corner, shape in self.places:
+            top, bottom = max(first, corner[0]), min(last, corner[0] + shape[0])
+            if top < bottom:
+                tile = (
+                    self.base.elements(start, start + math.prod(shape))
+                    .reshape(shape)
+                    .rows(top - corner[0], bottom - corner[0])
+                )
+                across = (slice(at, at + size) for at, size in zip(corner[1:], shape[1:]))
+                rows[(slice(top - first, bottom - first), *across)] = np.frombuffer(tile.read(), kind).reshape(
+                    tile.shape
+                )
+        buffer[:] = rows.data.cast("B")[offset - first * row_bytes :][: len(buffer)]
+
+
+def tiled(shape: Sequence[int], corners: Sequence[Sequence[int]], tiles: Sequence[LazyTensor]) -> LazyTensor:
+    """The tensor that these boxes cover. They are sorted by their corners."""
+    if all(tile.shape[1:] == tuple(shape[1:]) for tile in tiles):
+        return concatenate(tiles, shape)
+    return LazyTensor.over(_Tiled(shape, corners, tiles), tiles[0].dtype, shape)

@@ -75,7 +75,7 @@ def _gather_any_optimizer_state() -> None:
             and len(parameters) == len(unit_of)
             and all(p in unit_of for p in parameters)
         ):
-            return original(self, optim, **keywords)  # type: ignore[no-any-return]
+            return original(self, optim, **keywords)
         entries: list[dict[str, Any]] = []
         owners: list[int | None] = []
         for index, parameter in enumerate(parameters):

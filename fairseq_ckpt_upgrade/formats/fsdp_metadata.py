@@ -8,6 +8,7 @@ from typing import Any
 from ..checkpoint.objects import Size
 from ..errors import UpgradeError
 from ..layout import FLAT_KEY, Holder, Layout, Member, Unit, join, padding
+from .limits import checked_shape
 
 
 def _flat_parameters(unit: dict[str, Any]) -> dict[str, tuple[list[str], list[Any], int]]:
@@ -18,12 +19,6 @@ def _flat_parameters(unit: dict[str, Any]) -> dict[str, tuple[list[str], list[An
         return {FLAT_KEY: (unit["param_names"], unit["param_shapes"], unit["num_padded"][0])}
     listed = zip(unit["param_names"], unit["param_shapes"], unit["num_padded"])
     return {name: ([name], [shape], padded) for name, shape, padded in listed}
-
-
-def _shape(sizes: Any) -> tuple[int, ...]:
-    if not all(type(size) is int and size >= 0 for size in sizes):
-        raise ValueError("fsdp_metadata has an invalid shape")
-    return tuple(sizes)
 
 
 def read_layout(metadata: dict[str, Any]) -> Layout:
@@ -37,7 +32,7 @@ def read_layout(metadata: dict[str, Any]) -> Layout:
         holders = tuple(
             Holder(
                 join(path, key),
-                tuple(Member(join(path, name), _shape(shape)) for name, shape in zip(names, shapes)),
+                tuple(Member(join(path, name), checked_shape(shape)) for name, shape in zip(names, shapes)),
                 flattened=key.startswith("flat_param"),
             )
             for key, (names, shapes, _) in _flat_parameters(unit).items()

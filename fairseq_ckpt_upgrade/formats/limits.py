@@ -1,9 +1,16 @@
 """Bounds on what a file may declare, far above real models. docs/file-formats.md lists them."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
 from ..errors import UpgradeError
 
 PICKLE_BYTES = 128 << 20
+JSON_BYTES = 100_000_000
 PICKLE_STEPS = 4_000_000
+ZIP_DIRECTORY_BYTES = 16 << 20
 NESTING = 64
 TENSORS = 100_000
 DIMENSIONS = 16
@@ -14,3 +21,9 @@ WORLD_SIZE = 16_384
 
 def exceeded(what: str, limit: int) -> UpgradeError:
     return UpgradeError(f"it declares more than {limit:,} {what}, far beyond any real checkpoint.")
+
+
+def checked_shape(sizes: Sequence[Any]) -> tuple[int, ...]:
+    if len(sizes) > DIMENSIONS or not all(type(size) is int and 0 <= size < 1 << 62 for size in sizes):
+        raise ValueError("a tensor has no valid shape")
+    return tuple(sizes)

@@ -21,14 +21,14 @@ class Placement:
     position: tuple[int, int] | None = None
 
     def to_data(self) -> dict[str, Any]:
-        holders = self.optimizer_holders and [
+        holders = [
             {"key": holder.key, "flattened": holder.flattened, "members": [[n, list(s)] for n, s in holder.members]}
-            for holder in self.optimizer_holders
+            for holder in self.optimizer_holders or ()
         ]
         return {
             "format_version": provenance.FORMAT_VERSION,
             "shard": self.shard and list(self.shard),
-            "optimizer_parameters": holders,
+            "optimizer_parameters": holders or None,
             "optimizer_by_name": self.optimizer_by_name,
             "position": self.position and list(self.position),
         }

@@ -28,6 +28,16 @@ Advance = Callable[[int], object]
 Part = Callable[[Path, Advance], object]
 
 
+def _write_back(descriptor: int, start: int, length: int) -> None:
+    if hasattr(os, "posix_fadvise"):  # on Linux this starts the disk without waiting for it
+        os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_DONTNEED)
+
+
+def start_writing_back(path: Path) -> None:
+    with open(path, "rb") as stream:
+        _write_back(stream.fileno(), 0, 0)
+
+
 class OutputFile(io.BufferedWriter):
     """Starts the disk on what is written so far, so that the last sync has little left to wait for."""
 
@@ -38,8 +48,8 @@ class OutputFile(io.BufferedWriter):
     def write(self, data: Any) -> int:
         count = super().write(data)
         waiting = self.tell() - self._handed_over
-        if waiting >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self.fileno(), self._handed_over, waiting, os.POSIX_FADV_DONTNEED)
+        if waiting >= _WRITE_BACK_BYTES:
+            _write_back(self.fileno(), self._handed_over, waiting)
             self._handed_over += waiting
         return count
 

@@ -21,7 +21,7 @@ from .rebuild import read_pickle
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _AGAIN = "Copy or download it again."
-_CUT = f"it is cut short. {_AGAIN}"
+CUT = f"it is cut short. {_AGAIN}"
 _BIG_ENDIAN = "it was written on a big-endian machine, which we don't read."
 _ARCHIVE = "it is an archive, not a checkpoint. Extract it, and name the .pt file inside."
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -41,12 +41,12 @@ def blaming(path: str) -> Iterator[None]:
     try:
         yield
     except UpgradeError as error:
-        error.path = error.path or path
+        error.path = path if error.path is None else error.path
         raise
     except FileNotFoundError as error:
         raise UpgradeError("no such file. Check the path.", path=path) from error
     except EOFError as error:
-        raise UpgradeError(_CUT, path=path) from error
+        raise UpgradeError(CUT, path=path) from error
     except OSError as error:
         raise UpgradeError(f"can't be read: {error.strerror or error}.", path=path) from error
     except (
@@ -64,26 +64,27 @@ def blaming(path: str) -> Iterator[None]:
         raise UpgradeError(f"it is damaged, or no fairseq checkpoint ({cause}). {_AGAIN}", path=path) from error
 
 
+def open_input(path: str) -> InputFile:
+    file = InputFile(path)
+    if not os.path.isfile(path):
+        raise UpgradeError("it is a folder, a pipe or a device. Name a file.", path=path)
+    return file
+
+
 def read_torch_file(path: str) -> TorchFile:
     with blaming(path):
-        if os.path.isdir(path):
-            inside = sorted(name for name in os.listdir(path) if name.endswith(".pt"))
-            example = f", such as {os.path.join(path, inside[0])}" if inside else ""
-            raise UpgradeError(f"it is a folder. Name a checkpoint file{example}.")
-        file = InputFile(path)
-        if not os.path.isfile(path):
-            raise UpgradeError("it is a pipe or a device. Save it to a file first.")
+        file = open_input(path)
         with open(path, "rb") as stream:
             start = stream.read(512)
             stream.seek(0)
             if start.startswith(b"PK\x03\x04"):
-                return _read_zip(file, stream)
+                return read_zip(file, 0, file.size)
             if start.startswith(b"\x80") and _LEGACY_MAGIC.to_bytes(10, "little") in start[:32]:
                 return _read_legacy(file, stream)
-        raise UpgradeError(_what_it_is(start))
+        raise UpgradeError(name_other_file(start))
 
 
-def _what_it_is(start: bytes) -> str:
+def name_other_file(start: bytes) -> str:
     if not start:
         return f"it is empty. {_AGAIN}"
     if start.startswith(b"version https://git-lfs"):
@@ -92,7 +93,7 @@ def _what_it_is(start: bytes) -> str:
         return "it is an HTML or XML page, probably a failed download. Check the address and download it again."
     if start.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")) or start[257:262] == b"ustar":
         return _ARCHIVE
-    return "it is not a file that torch.save wrote. Name a fairseq checkpoint."
+    return "it is in no form that we read. Name a checkpoint."
 
 
 class _Storages:
@@ -126,18 +127,45 @@ def _read_legacy(file: InputFile, stream: BinaryIO) -> TorchFile:
         region, storage = storages.found[key]
         region.start = position + 8
         if region.start + region.length > file.size:
-            raise UpgradeError(_CUT)
+            raise UpgradeError(CUT)
         if int.from_bytes(file.read(position, 8), "little") != storage.numel:
             raise ValueError(f"storage {key} has another size than its tensors declare")
         position = region.start + region.length
     return TorchFile(file, "torch pre-1.6", content, unknown)
 
 
-def _read_zip(file: InputFile, stream: BinaryIO) -> TorchFile:
+class _Window(io.RawIOBase):
+    """Part of a file, as a file."""
+
+    def __init__(self, file: InputFile, start: int, length: int) -> None:
+        self._file, self._start, self._length, self._position = file, start, length, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, self._length)[whence]
+        if position < 0:
+            raise OSError("before the start")
+        self._position = position
+        return position
+
+    def read(self, count: int | None = -1) -> bytes:
+        left = max(0, self._length - self._position)
+        count = left if count is None or count < 0 else min(count, left)
+        if count > limits.ZIP_DIRECTORY_BYTES:
+            raise limits.exceeded("bytes of zip directory", limits.ZIP_DIRECTORY_BYTES)
+        self._position += count
+        return self._file.read(self._start + self._position - count, count) if count else b""
+
+
+def read_zip(file: InputFile, start: int, length: int) -> TorchFile:
+    """The `torch.save` in those bytes of the file."""
+    stream, end = _Window(file, start, length), start + length
     try:
         records = {record.filename: record for record in zipfile.ZipFile(stream).infolist()}
     except zipfile.BadZipFile as error:
-        raise UpgradeError(_CUT) from error
+        raise UpgradeError(CUT) from error
     folder = next((name[: -len("data.pkl")] for name in records if name.partition("/")[2] == "data.pkl"), None)
     if folder is None:
         raise UpgradeError(_ARCHIVE)
@@ -150,16 +178,14 @@ def _read_zip(file: InputFile, stream: BinaryIO) -> TorchFile:
             raise UpgradeError(
                 "its records were compressed after saving. Use the original, or repack it with `zip -0`."
             )
-        if not 0 <= record.header_offset <= file.size - _LOCAL_HEADER.size:
-            raise UpgradeError(_CUT)
+        if not 0 <= record.header_offset <= length - _LOCAL_HEADER.size:
+            raise UpgradeError(CUT)
         # The central directory lacks the padding that aligns the data.
-        signature, name_length, extra_length = _LOCAL_HEADER.unpack(file.read(record.header_offset, _LOCAL_HEADER.size))
-        region.start = record.header_offset + _LOCAL_HEADER.size + name_length + extra_length
-        if (
-            signature != b"PK\x03\x04"
-            or record.file_size < region.length
-            or region.start + record.file_size > file.size
-        ):
+        signature, name_length, extra_length = _LOCAL_HEADER.unpack(
+            file.read(start + record.header_offset, _LOCAL_HEADER.size)
+        )
+        region.start = start + record.header_offset + _LOCAL_HEADER.size + name_length + extra_length
+        if signature != b"PK\x03\x04" or record.file_size < region.length or region.start + record.file_size > end:
             raise UpgradeError(f"it is damaged: the record {name} is misplaced or too short. {_AGAIN}")
         region.length = record.file_size
         region.crc = record.CRC or None  # torch can be told to leave checksums at zero

@@ -76,7 +76,7 @@ class _Pickler(pickle._Pickler):
     def _tensor(self, owner: str | int, tensor: LazyTensor) -> None:
         storage = self.storages.setdefault(owner, _Storage(str(len(self.storages)), tensor))
         strides = tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape)))
-        arguments = (storage, 0, tuple(tensor.shape), strides, False, OrderedDict())
+        arguments: tuple[Any, ...] = (storage, 0, tuple(tensor.shape), strides, False, OrderedDict())
         self._call(_Name("torch._utils", "_rebuild_tensor_v2"), arguments)
 
     def _call(self, name: _Name, arguments: tuple[Any, ...], instruction: bytes = pickle.REDUCE) -> None:

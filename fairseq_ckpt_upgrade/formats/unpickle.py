@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, BinaryIO, Callable, NamedTuple
+from typing import Any, BinaryIO, Callable, ClassVar, NamedTuple
 
 from ..checkpoint.dtypes import DTYPES
 from ..checkpoint.tensors import LazyTensor
@@ -42,7 +42,7 @@ class Instance:
 class _Reader(pickle._Unpickler):
     """Python's own unpickler, with every instruction that would run code recording its request instead."""
 
-    dispatch = dict(pickle._Unpickler.dispatch)
+    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
 
     def __init__(self, stream: BinaryIO, open_storage: StorageOpener | None) -> None:
@@ -129,7 +129,7 @@ class _Reader(pickle._Unpickler):
             self.stack[-1].append(item)
 
 
-class _Tuple(tuple):  # type: ignore[type-arg]
+class _Tuple(tuple):
     weight: int
     depth: int
 

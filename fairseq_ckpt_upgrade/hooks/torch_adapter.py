@@ -25,7 +25,7 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor."""
-    return memoryview(tensor.detach().view(-1).view(torch.uint8).numpy())
+    return tensor.detach().view(-1).view(torch.uint8).numpy().data
 
 
 def to_torch(lazy: LazyTensor) -> torch.Tensor:
@@ -88,7 +88,7 @@ class Deferred(torch.Tensor):
     @staticmethod
     def __new__(cls, storage: _Storage, like: torch.Tensor) -> Deferred:
         tensor = torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, strides=like.stride(), storage_offset=like.storage_offset(), dtype=like.dtype, device="cpu"
+            cls, like.shape, strides=like.stride(), storage_offset=like.storage_offset(), dtype=like.dtype, device=torch.device("cpu")
         )
         tensor.storage_of = storage
         return tensor
@@ -127,7 +127,7 @@ class Deferred(torch.Tensor):
     def data_ptr(self) -> int:
         return self.values_now().data_ptr()
 
-    def __repr__(self, **keywords: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self.values_now(writable=False))
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:

@@ -35,7 +35,7 @@ class Cluster:
 
     def __init__(self, group: Any = None, alone: bool = False) -> None:
         alone = alone or not (dist.is_available() and dist.is_initialized())
-        self._group = None if alone else group or dist.group.WORLD
+        self._group: Any = None if alone else group or dist.group.WORLD
         self.rank = 0 if alone else dist.get_rank(self._group)
         self.size = 1 if alone else dist.get_world_size(self._group)
         on_gpus = not alone and dist.get_backend(self._group) == "nccl"

@@ -52,7 +52,7 @@ def _initialised(model: LiveModel, path: str) -> nn.Module:
         copy.reset_parameters()
     elif hasattr(model.modules[""], "_init_weights"):  # where transformers keeps it
         model.modules[""]._init_weights(copy)  # type: ignore[operator]
-    return copy  # type: ignore[no-any-return]
+    return copy
 
 
 def initial_values(model: LiveModel, names: Sequence[str]) -> Weights:

@@ -83,6 +83,7 @@ class LiveModel:
         flattened = self._flattened.get(module, {})
         for attribute in [*self.parameter_names(module), *module._buffers]:
             name = join(path, attribute)
+            tensor: Any
             tensor, index = flattened.get(attribute) or ({**module._parameters, **module._buffers}[attribute], 0)
             if tensor is None:
                 continue

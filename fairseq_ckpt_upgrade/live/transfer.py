@@ -178,4 +178,4 @@ class Transfer(Disk):
             rank = min(able, key=lambda rank: (left[rank], loads[rank]))
             loads[rank] += left[rank]
             own += [region] if rank == self.cluster.rank else []
-        self.cluster.together(lambda: [region.verify() for region in own][:0])
+        self.cluster.together(lambda: list(map(Region.verify, own)))

@@ -84,7 +84,7 @@ def language_part(plan: Plan) -> dict[tuple[str, ...], str]:
 def portable_settings(plan: Plan) -> dict[str, Any]:
     """The changes after which the stored settings name nothing outside the checkpoint's own folder."""
     settings = plan.result.settings
-    changes = {
+    changes: dict[str, Any] = {
         key: os.path.basename(value)
         for key, value in settings.items()
         if isinstance(value, str) and os.path.isabs(value)

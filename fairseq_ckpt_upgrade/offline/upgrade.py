@@ -144,7 +144,12 @@ def upgrade(path: str, output: str, job: Job) -> Output:
     if job.to_langs and (vocabulary := plan.vocabularies.get("target")):
         texts[f"{Path(name).stem}.langs.txt",] = "".join(f"{code}\n" for code in without_blocks(vocabulary.codes))
     if source.form == "transformers" and not (job.to_dict or job.command):  # its dictionary exists nowhere else
-        texts.update(dictionary_parts(plan))
+        if plan.vocabularies and all(known.words for known in plan.vocabularies.values()):
+            texts.update(dictionary_parts(plan))
+        else:
+            plan.report.warnings.append(
+                "It has no tokenizer.json or vocab.json, so no dictionary was written. Download one of them."
+            )
     folder = Path(output).parent
     # Two conversions of one model share their dictionary.
     texts = {

@@ -34,6 +34,8 @@ class Plan:
     vocabularies: dict[str, Vocabulary]
     # The file that each side's old words were read from.
     dictionaries: dict[str, str]
+    # The target's names, 0.12.2's duplicates among them.
+    model_names: list[str]
 
 
 def unconvertible(checkpoint: Checkpoint) -> str | None:
@@ -210,4 +212,4 @@ def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Pla
     report.loaded = sum(not is_bookkeeping(name) for name in weights)
     resolve = functools.lru_cache(maxsize=None)(LazyTensor.resolved)
     result.weights = {name: resolve(tensor) for name, tensor in weights.items()}
-    return Plan(result, report, draft.vocabularies, draft.dictionaries)
+    return Plan(result, report, draft.vocabularies, draft.dictionaries, list(target.tensors if target else weights))

@@ -30,7 +30,7 @@ from .training import forget_layers_to_keep, local_path
 
 
 @dataclasses.dataclass
-class _Opened(os.PathLike):  # type: ignore[type-arg]
+class _Opened(os.PathLike):
     """Given to `load_checkpoint_to_cpu` in place of a path, to have only its settings converted."""
 
     state: dict[str, Any]

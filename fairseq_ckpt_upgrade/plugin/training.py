@@ -137,12 +137,13 @@ def _restore_progress(trainer: Any, loading: Loading, choice: Choice, overrides:
     resumes = result.optimizer is not None
     tell(resumes, "optimizer state")
     tell(resumes, "update count", str(result.updates))
-    same_scheduler = result.settings.get("lr_scheduler") in (None, getattr(trainer.cfg.lr_scheduler, "_name", None))
+    same_scheduler = result.settings.get("lr_scheduler") == getattr(trainer.cfg.lr_scheduler, "_name", None)
     tell(resumes and not choice.reset_lr_scheduler, "scheduler")
     if result.optimizer is not None:
         if not choice.reset_lr_scheduler:
             own = {} if same_scheduler else trainer.lr_scheduler.state_dict()
-            trainer.lr_scheduler.load_state_dict({**own, **trainer._optim_history[-1]["lr_scheduler_state"]})
+            saved = trainer._optim_history[-1]["lr_scheduler_state"]
+            trainer.lr_scheduler.load_state_dict({**saved, **{k: v for k, v in own.items() if saved.get(k) is None}})
         _restore_optimizer(trainer, loading, result.optimizer)
         for group in trainer.optimizer.param_groups if overrides else ():
             group.update(overrides)

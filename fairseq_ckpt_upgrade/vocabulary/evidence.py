@@ -121,7 +121,8 @@ class Inquiry:
         if self._given_codes is not None and self._given_codes != recorded.codes:
             raise self._contradiction("from_langs", f"the languages {few(recorded.codes, 30) or '(none)'}")
         given = self._given_words
-        if recorded.words is not None:
+        # fairseq's own dictionary for BART and RoBERTa lists GPT-2's numbers, where transformers has its pieces.
+        if recorded.words is not None and not (given and self.checkpoint.form == "transformers"):
             if given and (given.vocabulary.words or ())[len(SPECIALS) :] != recorded.words[len(SPECIALS) :]:
                 raise self._contradiction("from_dict", f"{recorded.word_count} other words")
             return Established(recorded, ["symbols recorded in the file"], dictionary=given.path if given else None)
@@ -169,9 +170,9 @@ class Inquiry:
                     self.warnings.append(f"Not used as evidence: {error}")
             if stored := tasks.listed(settings.get("langs")):
                 yield _Ending(tasks.with_blocks(stored, settings), tails, "the stored --langs")
-            elif path := self.around.stored_language_list():
+            elif listing := self.around.stored_language_list():
                 yield _Ending(
-                    tasks.with_blocks(read_languages(path), settings), tails, f"{path}, the stored --lang-dict"
+                    tasks.with_blocks(read_languages(listing), settings), tails, f"{listing}, the stored --lang-dict"
                 )
             elif appended and not settings.get("lang_dict") and (paired := tasks.paired_languages(settings)):
                 yield _Ending(

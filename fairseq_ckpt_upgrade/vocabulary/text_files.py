@@ -68,6 +68,8 @@ def read_dictionary(path: str) -> list[str]:
 def dictionary_text(entries: Iterable[Entry]) -> str:
     seen, lines = set(SPECIALS), []
     for symbol, frequency in entries:
+        if not symbol or re.search("[\n\r\0\ud800-\udfff]", symbol):
+            raise UpgradeError(f"a fairseq dictionary can't hold its symbol {symbol!r}.")
         lines.append(f"{symbol} {frequency}{_OVERWRITE if symbol in seen else ''}\n")
         seen.add(symbol)
     return "".join(lines)

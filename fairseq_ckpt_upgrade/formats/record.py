@@ -1,0 +1,112 @@
+"""All of a checkpoint but its weights and optimizer state, as JSON, for the forms that have no place for it."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+from argparse import Namespace
+from collections import OrderedDict
+from typing import Any, Callable
+
+from ..checkpoint import Checkpoint, provenance
+from ..checkpoint.objects import Scalar, Size, StoredDictionary
+from ..checkpoint.provenance import Provenance
+from ..checkpoint.tensors import LazyTensor, Literal
+from ..checkpoint.ties import likely_copies, regrouped, shared_storage
+from . import limits
+from .envelope import todays_envelope
+
+KEY = provenance.KEY
+
+
+def _namespace(pairs: Any) -> Namespace:
+    namespace = Namespace()
+    vars(namespace).update({str(key): value for key, value in pairs})
+    return namespace
+
+
+def _tensor(parts: Any) -> LazyTensor:
+    dtype, shape, data = parts
+    tensor = LazyTensor.over(Literal(data), dtype, shape)
+    if (
+        not all(type(size) is int and size >= 0 for size in shape)
+        or not isinstance(data, bytes)
+        or tensor.nbytes != len(data)
+    ):
+        raise ValueError("a recorded tensor has another size than its shape")
+    return tensor
+
+
+# What JSON lacks is an object with one key, the name of its type: how it is taken apart, and put together.
+_TYPES: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    dict: (lambda value: [list(pair) for pair in value.items()], dict),
+    OrderedDict: (lambda value: [list(pair) for pair in value.items()], OrderedDict),
+    Namespace: (lambda value: [list(pair) for pair in vars(value).items()], _namespace),
+    tuple: (list, tuple),
+    Size: (list, Size),
+    set: (lambda value: sorted(value, key=repr), set),
+    float: (repr, float),
+    bytes: (lambda value: base64.b64encode(value).decode(), base64.b64decode),
+    Scalar: (list, lambda parts: Scalar(*parts)),
+    StoredDictionary: (lambda value: value.attributes, lambda attributes: StoredDictionary(dict(attributes))),
+    LazyTensor: (lambda value: [value.dtype, list(value.shape), bytes(value.read())], _tensor),
+}
+_BY_NAME = {kind.__name__: build for kind, (_, build) in _TYPES.items()}
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_encode(item) for item in value]
+    if type(value) not in _TYPES or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return {type(value).__name__: _encode(_TYPES[type(value)][0](value))}
+
+
+def _decode(tagged: dict[str, Any]) -> Any:
+    ((name, parts),) = tagged.items()
+    return _BY_NAME[name](parts)
+
+
+def to_text(checkpoint: Checkpoint) -> str:
+    content = {
+        "format_version": provenance.FORMAT_VERSION,
+        "envelope": checkpoint.envelope,
+        "attachments": checkpoint.attachments,
+        "names": list(checkpoint.weights),
+        "position": checkpoint.position,
+        "provenance": checkpoint.provenance and checkpoint.provenance.to_data(),
+    }
+    return json.dumps(_encode(content), separators=(",", ":"), default=str)
+
+
+def parse_json(data: bytes | str, **details: Any) -> Any:
+    if len(data) > limits.JSON_BYTES:
+        raise limits.exceeded("bytes of JSON", limits.JSON_BYTES)
+    # Each container costs memory far beyond its two bytes.
+    marks = ("[", "{", ",") if isinstance(data, str) else (b"[", b"{", b",")
+    if sum(map(data.count, marks)) > limits.PICKLE_STEPS:  # type: ignore[arg-type]
+        raise limits.exceeded("values", limits.PICKLE_STEPS)
+    return json.loads(data, **details)
+
+
+def complete(checkpoint: Checkpoint, text: str | None) -> Checkpoint:
+    """Add what the record has to weights that were just read. Without a record, nothing is claimed about the run."""
+    unknown = {"criterion_name": None, "optimizer_name": None}
+    envelope: dict[str, Any] = {"optimizer_history": [unknown]}
+    weights = checkpoint.weights
+    if text is not None:
+        content = parse_json(text, object_hook=_decode)
+        provenance.check_version(content)
+        envelope, checkpoint.attachments = content["envelope"], dict(content["attachments"])
+        checkpoint.position = content["position"] and (int(content["position"][0]), int(content["position"][1]))
+        checkpoint.provenance = content["provenance"] and Provenance.from_data(content["provenance"])
+        for alias, name in checkpoint.provenance.ties.items() if checkpoint.provenance else ():
+            if name in weights:
+                weights.setdefault(alias, weights[name])
+        checkpoint.weights = {name: weights[name] for name in (*content["names"], *weights) if name in weights}
+    checkpoint.envelope = todays_envelope({**envelope, "model": {}})
+    del checkpoint.envelope["model"]
+    ties = shared_storage(checkpoint.weights)
+    checkpoint.ties = regrouped(ties, likely_copies(checkpoint.weights, ties) if text is None else {})
+    return checkpoint
