@@ -1,0 +1,34 @@
+import sys
+
+import pytest
+
+# Imported before fairseq, so that this process stays unpatched: whatever loads through fairseq runs in its own.
+assert "fairseq" not in sys.modules
+import fairseq_ckpt_upgrade  # noqa: E402, F401
+
+pytest.register_assert_rewrite("support")
+
+from support import legacy  # noqa: E402
+from support.commands import fairseq  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def binarize(tmp_path_factory):
+    def make(dictionary, text=legacy.MBART / "text"):
+        folder = tmp_path_factory.mktemp("data")
+        for language in ("es_XX", "zh_CN"):
+            (folder / "dict.en_XX.txt").unlink(missing_ok=True)
+            fairseq(
+                "preprocess", "-s", "en_XX", "-t", language, "--srcdict", dictionary, "--tgtdict", dictionary,
+                "--trainpref", text / f"train.en_XX-{language}", "--validpref", text / f"valid.en_XX-{language}",
+                "--destdir", folder,
+            )  # fmt: skip
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def data(binarize):
+    """The tiny mBART's text, binarized."""
+    return binarize(legacy.MBART / "dict.txt")

@@ -1,0 +1,1 @@
+"""What the tests share. Nothing here computes an expected value with the package's own code."""

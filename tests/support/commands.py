@@ -1,0 +1,69 @@
+"""Our command and fairseq's, run through their own entry points."""
+
+import contextlib
+import importlib
+import io
+import sys
+from typing import NamedTuple
+
+from support.processes import launch
+
+PLUGIN = ["--user-dir", "fairseq_ckpt_upgrade"]
+
+
+class Done(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def _tool(words):
+    from fairseq_ckpt_upgrade.cli import main
+
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        try:
+            status = main(words)
+        except SystemExit as stop:
+            status = stop.code
+    return Done(status, out.getvalue(), err.getvalue())
+
+
+def tool(*arguments, status=0):
+    """Standard output, or standard error for a refusal."""
+    words = [str(argument) for argument in arguments]
+    if "--" in words or "--user-dir" in words:  # these import and patch
+        (((_, done),), _) = launch(_tool, (words,), {}, 1, None)
+    else:
+        done = _tool(words)
+    assert done.status == status, done
+    return done.err if status == 2 else done.out
+
+
+def refusal(*arguments):
+    return tool(*arguments, status=2)
+
+
+def _entry_point(module, words):
+    sys.argv = [module, *words]
+    main = importlib.import_module(module)
+    try:
+        main.cli_main() if hasattr(main, "cli_main") else main.main()
+    except Exception as error:
+        if type(error).__name__ != "UpgradeError":
+            raise
+        sys.excepthook(type(error), error, error.__traceback__)  # as the interpreter would
+
+
+def fairseq(command, *arguments, ranks=1, status=0, patches=None):
+    """All that the ranks printed. With several, the environment is the one that torchrun sets."""
+    module = command if "." in command else f"fairseq_cli.{command}"
+    outcomes, logs = launch(_entry_point, (module, [str(a) for a in arguments]), {}, ranks, patches, joins=False)
+    statuses = {0 if kind == "returned" else value if kind == "exited" else kind for kind, value in outcomes}
+    assert statuses == {status}, (outcomes, logs[0][-3000:])
+    return "\n".join(logs)
+
+
+def hypotheses(output):
+    lines = [line.split("\t") for line in output.splitlines() if line.startswith("H-")]
+    assert lines
+    return [text for _, _, text in sorted(lines, key=lambda line: int(line[0][2:]))]
