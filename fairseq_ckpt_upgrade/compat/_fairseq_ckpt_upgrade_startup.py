@@ -1,7 +1,7 @@
 """Start-up hook: what must happen before fairseq reads `--user-dir`.
 
 setup.py installs a copy of this file as a top-level module, which a .pth file imports. It does nothing until
-fairseq or hydra is imported. FAIRSEQ_CKPT_UPGRADE_STARTUP=0 turns it off. It imports nothing of the package.
+fairseq, hydra or omegaconf is imported. FAIRSEQ_CKPT_UPGRADE_STARTUP=0 turns it off. It imports nothing of the package.
 """
 
 import os
@@ -59,7 +59,7 @@ class _Watcher:
     fairseq_ckpt_upgrade = True
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name in ("fairseq", "hydra"):
+        if name in ("fairseq", "hydra", "omegaconf"):  # pytest's own finder takes hydra before we see it
             _allow_dataclass_defaults()
         if name != "fairseq.utils":
             return None

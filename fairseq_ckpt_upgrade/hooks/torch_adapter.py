@@ -127,7 +127,7 @@ class Deferred(torch.Tensor):
     def data_ptr(self) -> int:
         return self.values_now().data_ptr()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.values_now(writable=False))
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:

@@ -10,7 +10,6 @@ from typing import Any
 from fairseq.file_io import PathManager
 from fairseq.logging import meters, metrics
 from fairseq.trainer import Trainer
-from omegaconf import OmegaConf, open_dict
 
 from ..checkpoint import Checkpoint, OptimizerState, UnnamedState
 from ..compat.patching import wrap
@@ -58,14 +57,11 @@ def local_path(path: str) -> str:
 
 def forget_layers_to_keep(cfg: Any) -> None:
     """As fairseq does after pruning, so that a model built from the saved settings is not pruned again."""
-    for key in ("encoder_layers_to_keep", "decoder_layers_to_keep"):
-        if not OmegaConf.is_config(cfg) and getattr(cfg, key, None):
-            setattr(cfg, key, None)
-        elif OmegaConf.is_config(cfg) and (stack := cfg.get(key[:7])) and stack.get("layers_to_keep"):
-            stack.layers, stack.layers_to_keep = len(stack.layers_to_keep.split(",")), None
-        elif OmegaConf.is_config(cfg) and cfg.get(key):
-            with open_dict(cfg):
-                cfg[key[:7] + "_layers"], cfg[key] = len(cfg[key].split(",")), None
+    for stack in ("encoder", "decoder"):
+        for owner, prefix in ((cfg, f"{stack}_"), (getattr(cfg, stack, None), "")):
+            if kept := getattr(owner, f"{prefix}layers_to_keep", None):
+                setattr(owner, f"{prefix}layers", len(str(kept).split(",")))
+                setattr(owner, f"{prefix}layers_to_keep", None)
 
 
 def _restore_optimizer(trainer: Any, loading: Loading, state: OptimizerState | UnnamedState) -> None:

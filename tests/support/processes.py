@@ -1,6 +1,7 @@
 """Real, fresh processes without the wait: they are forked from a server that has imported torch and fairseq."""
 
 import contextlib
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -39,6 +40,7 @@ def _prepare(patches):
 
 
 def _main(call, rank, ranks, patches, folder, port, joins):
+    gc.disable()  # it would copy every page that this process shares with the server
     with open(folder / f"log{rank}", "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

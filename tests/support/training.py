@@ -151,6 +151,9 @@ def next_step(words, name):
     for module in job.trainer.get_model().modules():
         module.can_use_fastpath = False
     job.step(batch(legacy.arrays(name, "next_step")))
+    if "fp16" in name:  # that release kept its weights in float16
+        for parameter in job.trainer.get_model().parameters():
+            parameter.data.copy_(parameter.data.half())
     return job.logits(legacy.arrays(name))
 
 

@@ -1,0 +1,54 @@
+"""Narrow models with a published family's rows: an old release's file, given another embedding and other settings."""
+
+import torch
+
+from support import legacy, training
+
+EMBEDDINGS = ("embed_tokens.weight", "output_projection.weight", "lm_head.weight", "lm_head.bias")
+
+
+def languages(family):
+    return (legacy.DATA / "langs" / f"{family}.txt").read_text().split()
+
+
+def words(count, start=()):
+    return [*start, *(f"w{n}" for n in range(len(start), count))]
+
+
+def write_dictionary(path, symbols):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(f"{symbol} 1\n" for symbol in symbols), encoding="utf-8")
+    return path
+
+
+def numbered(folder, base, rows, drop=("langs",), **settings):
+    """Alone in its folder. Every value in row n is n."""
+    content = training.read(legacy.model(base))
+    del content["last_optimizer_state"]
+    tables = {}
+    for name, tensor in content["model"].items():
+        if name.endswith(EMBEDDINGS):
+            values = torch.arange(float(rows)).view(-1, *[1] * (tensor.dim() - 1)).expand(-1, *tensor.shape[1:])
+            content["model"][name] = tables.setdefault(tensor.data_ptr(), values.contiguous())
+    for key in drop:
+        vars(content["args"]).pop(key, None)
+    vars(content["args"]).update(settings)
+    folder.mkdir(exist_ok=True)
+    torch.save(content, folder / "model.pt")
+    return folder / "model.pt"
+
+
+def origins(result):
+    """The file's row that each symbol got, the same in every matrix."""
+    columns = [t.view(len(t), -1)[:, 0] for name, t in result["weights"].items() if name.endswith(EMBEDDINGS)]
+    assert len(columns) == 3
+    assert all(torch.equal(column, columns[0]) for column in columns)
+    return dict(zip(result["symbols"], columns[0].tolist()))
+
+
+def edited(path, base, change):
+    content = training.read(legacy.model(base) if isinstance(base, str) else base)
+    change(content)
+    path.parent.mkdir(exist_ok=True)
+    torch.save(content, path)
+    return path
