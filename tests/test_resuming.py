@@ -142,14 +142,14 @@ def _freeze_encoder_layers(built):
     built.encoder.layers.requires_grad_(False)
 
 
-@pytest.mark.parametrize("first", ["stock", "plugin"])
+@pytest.mark.parametrize("first", ["cpu", "plugin"])
 def test_frozen_parameters(first, tmp_path):
-    flags, ranks = ([], 1) if first == "stock" else (LAYOUTS["layers"], 2)
+    flags, ranks = ([], 1) if first == "cpu" else (LAYOUTS["layers"], 2)
     words = [*START, "--save-dir", tmp_path]
     details = {"before_wrapping": _freeze_encoder_layers}
     unbroken = run(_save_midway, [*words, *flags], tmp_path / "checkpoint_last.pt", 2, ranks=ranks, patches=first, **details)
     training.assert_same(run(training.trained, [*words, *SHARDED], NAME, 2, ranks=3, **details)["weights"], unbroken, 2e-5)
-    if first == "stock":
+    if first == "cpu":
         assert "passed on as it is" in tool("upgrade", tmp_path / "checkpoint_last.pt", "-o", tmp_path / "x.pt")
 
 

@@ -33,9 +33,9 @@ def assert_equal(first, second, where=""):
 
 
 def _save_both_ways(words, folder, updates):
-    job = training.Run([*words, "--use-sharded-state"]).load().train(NAME, updates).save(folder / "last.pt")
-    job.cfg.distributed_training.use_sharded_state = job.trainer.get_model().use_sharded_state = False
-    job.save(folder / "whole.pt")
+    job = training.Run(words).load().train(NAME, updates).save(folder / "whole.pt")
+    job.use_sharded_state(True)
+    job.save(folder / "last.pt")
 
 
 @pytest.fixture(scope="module", params=["root", "layers", "unflattened"])
@@ -55,7 +55,7 @@ def test_our_shards_equal_those_of_real_fsdp(layout, ranks, tmp_path):
     output = tool("upgrade", model(NAME), "-o", tmp_path / "ours.pt", "--world-size", ranks, "--", *words)
     assert "Unpatched fairseq 0.12.2 can't load flat shards" in output
     for real, ours in zip(shards(tmp_path / "real.pt", ranks), shards(tmp_path / "ours.pt", ranks)):
-        assert list(real["model"]) == list(ours["model"]) or layout != "unflattened"
+        assert list(real["model"]) == list(ours["model"])
         for key in ("model", "fsdp_metadata", "last_optimizer_state"):
             assert_equal(real[key], ours[key], key)
 
@@ -200,7 +200,7 @@ def test_torchrun_ranks_write_the_same_shards(three, tmp_path):
     words = ["torchrun", "--standalone", "--nproc_per_node=2", "-m", "fairseq_ckpt_upgrade", *arguments, str(tmp_path / "both" / "y.pt")]
     done = subprocess.run(words, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count("wrote") == 1
+    assert done.stdout.count("\nwrote ") == 1
     contents = [{path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("alone", "both")]
     assert len(contents[0]) == 5
     assert contents[0] == contents[1]

@@ -94,7 +94,7 @@ def _killed_while_saving(words, victim):
     original, calls = getattr(owner, name), []
 
     def dying(first, second, *rest, **keywords):
-        if os.environ["RANK"] == "1" and "checkpoint_last" in str(getattr(second, "name", second)):
+        if os.environ["RANK"] == "1" and ("checkpoint_last" + "-" * (victim == "rename")) in str(getattr(second, "name", second)):
             calls.append(second)
             if len(calls) == 2:
                 if victim == "write":

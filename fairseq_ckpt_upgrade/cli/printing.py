@@ -29,7 +29,7 @@ def progress(total: int, shown: bool = True) -> Iterator[Advance]:
         return
     from tqdm import tqdm
 
-    with tqdm(total=total, unit="B", unit_scale=True, leave=False, delay=0.3) as bar:
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False) as bar:
         yield bar.update
 
 

@@ -33,6 +33,7 @@ def apply() -> None:
     _supply_lone_group()
     _fix_construction()
     _gather_any_optimizer_state()
+    _allow_late_outputs()
 
 
 def _supply_lone_group() -> None:
@@ -54,6 +55,15 @@ def _fix_construction() -> None:
             cpu.prepare_fairscale()
             keywords.setdefault("compute_device", torch.device("cpu"))
         original(self, module, *arguments, **keywords)
+
+
+def _allow_late_outputs() -> None:
+    """Unflattened parameters are freed one by one, and a pre-norm decoder's inner states then ask for all of them."""
+
+    @wrap(FullyShardedDataParallel, "_use_full_params", ["self"])
+    def use_full_params(original: Any, self: Any) -> None:
+        if self.has_full_params or self.training_state is not fairscale_fsdp.TrainingState.BACKWARD_POST:
+            original(self)
 
 
 def _gather_any_optimizer_state() -> None:

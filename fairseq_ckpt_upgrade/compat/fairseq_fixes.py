@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from fairseq import options
 from fairseq.data import data_utils, language_pair_dataset, token_block_dataset
 from fairseq.distributed import utils as distributed_utils
 from fairseq.modules import dynamic_crf_layer, transformer_layer
@@ -23,6 +24,7 @@ def apply() -> None:
     _trust_own_broadcasts()
     _allow_bart_with_denoising()
     _idle_bettertransformer()
+    _keep_layer_lists_as_text()
 
 
 def _restore_numpy_names() -> None:
@@ -61,6 +63,19 @@ def _allow_bart_with_denoising() -> None:
             original(parser)
 
     DenoisingTask.add_args = staticmethod(add_args)
+
+
+def _keep_layer_lists_as_text() -> None:
+    """The parser makes a list of --encoder-layers-to-keep, and the models then call `split` on it."""
+
+    @wrap(options, "parse_args_and_arch", ["parser"], everywhere=True)
+    def parse(original: Any, *arguments: Any, **keywords: Any) -> Any:
+        parsed = original(*arguments, **keywords)
+        values = vars(parsed[0] if isinstance(parsed, tuple) else parsed)
+        for key in ("encoder_layers_to_keep", "decoder_layers_to_keep"):
+            if isinstance(values.get(key), list):
+                values[key] = ",".join(map(str, values[key]))
+        return parsed
 
 
 def _idle_bettertransformer() -> None:

@@ -9,9 +9,9 @@ from ..checkpoint import Checkpoint, OptimizerState, provenance
 from ..checkpoint.moments import rank_slice
 from ..checkpoint.objects import Tied
 from ..checkpoint.settings import with_settings
-from ..checkpoint.tensors import Weights
+from ..checkpoint.tensors import LazyTensor, Weights
 from ..checkpoint.views import join_widest
-from ..layout import Layout
+from ..layout import FLAT_KEY, Layout
 from . import placement
 from .fsdp_metadata import write_metadata
 from .optimizer_state import whole_entries, write_consolidated, write_optimizer
@@ -50,22 +50,20 @@ def single_file(checkpoint: Checkpoint) -> dict[str, Any]:
     return content
 
 
-def _local_keys(weights: Weights, checkpoint: Checkpoint, layout: Layout) -> tuple[Weights, Weights]:
-    """Under the keys of a local state dict: the tensors that are cut among ranks, and those that each has whole."""
-    cut = {
+def _local_keys(weights: Weights, checkpoint: Checkpoint, layout: Layout) -> dict[str, tuple[LazyTensor, bool]]:
+    """A local state dict's keys in their order, each with its whole tensor and whether the ranks divide it."""
+    holders = {checkpoint.ties.get(m.name, m.name): holder for holder in layout.holders for m in holder.members}
+    joined = {
         holder.key: join_widest([weights[member.name] for member in holder.members], holder.key).reshape(holder.shape())
         for holder in layout.holders
     }
-    members = {member.name for member in layout.members}
-    first = {checkpoint.ties.get(name, name): name for name in members}
-    aliases = {
-        name: first[root]
-        for name in weights
-        if name not in members and (root := checkpoint.ties.get(name, name)) in first
-    }
-    if not layout.flattened:
-        cut = {name: cut[aliases.get(name, name)] for name in weights if name in cut or name in aliases}
-    return cut, {name: tensor for name, tensor in weights.items() if name not in members and name not in aliases}
+    local = {FLAT_KEY: (joined[FLAT_KEY], True)} if FLAT_KEY in joined else {}
+    for name, tensor in weights.items():
+        if holder := holders.get(checkpoint.ties.get(name, name)):
+            local[holder.key if holder.flattened else name] = joined[holder.key], True
+        else:
+            local[name] = tensor, False
+    return local
 
 
 def shard_files(checkpoint: Checkpoint, layout: Layout, world_size: int) -> Callable[[int], dict[str, Any]]:
@@ -76,12 +74,12 @@ def shard_files(checkpoint: Checkpoint, layout: Layout, world_size: int) -> Call
     averages = {key: _local_keys(weights, checkpoint, layout) for key, weights in checkpoint.averages.items()}
 
     def shard(rank: int) -> dict[str, Any]:
-        def local(cut: Weights, whole: Weights) -> Weights:
-            return {**{key: rank_slice(tensor, rank, world_size) for key, tensor in cut.items()}, **whole}
+        def local(keys: dict[str, tuple[LazyTensor, bool]]) -> Weights:
+            return {key: rank_slice(whole, rank, world_size if cut else 1) for key, (whole, cut) in keys.items()}
 
         envelope = with_settings(checkpoint.envelope, {"distributed_rank": rank})
         content = _content(
-            checkpoint, envelope, local(*model), {key: local(*parts) for key, parts in averages.items()}, rank
+            checkpoint, envelope, local(model), {key: local(parts) for key, parts in averages.items()}, rank
         )
         if state is not None:
             content["last_optimizer_state"] = write_optimizer(state, entries, rank, world_size)

@@ -49,7 +49,10 @@ class Run:
     def __init__(self, words, before_wrapping=None):
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         sys.argv = ["fairseq-train", *map(str, words), "--distributed-world-size", str(self.ranks), "--distributed-rank", str(self.rank)]
-        cfg = self.cfg = dataclass_utils.convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser()))
+        parser = options.get_training_parser()
+        arguments = options.parse_args_and_arch(parser)
+        cfg = self.cfg = dataclass_utils.convert_namespace_to_omegaconf(arguments)
+        cfg.common.tpu = False  # which --bf16 turns on, except under hydra
         np.random.seed(cfg.common.seed)
         utils.set_torch_seed(cfg.common.seed)
         self.task = tasks.setup_task(cfg.task)
@@ -80,12 +83,19 @@ class Run:
         self.extra, self.position = checkpoint_utils.load_checkpoint(self.cfg.checkpoint, self.trainer)
         return self
 
+    def use_sharded_state(self, value):
+        self.cfg.distributed_training.use_sharded_state = value
+        for module in self.trainer.get_model().modules():
+            if "use_sharded_state" in vars(module):
+                module.use_sharded_state = value
+
     def weights(self):
         """Whole, on rank 0."""
         model = self.trainer.get_model()
-        sharded, model.use_sharded_state = getattr(model, "use_sharded_state", False), False
+        sharded = self.cfg.distributed_training.use_sharded_state
+        self.use_sharded_state(False)
         state = model.state_dict()
-        model.use_sharded_state = sharded
+        self.use_sharded_state(sharded)
         return {name: tensor.detach().cpu().clone() for name, tensor in learned(state).items()}
 
     def logits(self, arrays):
@@ -103,11 +113,12 @@ class Run:
         return self
 
     def save(self, path):
-        if self.trainer.is_fsdp or self.cfg.distributed_training.zero_sharding == "os":
-            self.trainer.consolidate_optimizer()
+        self.trainer.consolidate_optimizer()
         if self.trainer.should_save_checkpoint_on_current_rank:
             extra = {"train_iterator": {"version": 2, "epoch": 1, "iterations_in_epoch": 6, "shuffle": True}, "best": 1.5}
             self.trainer.save_checkpoint(str(path).replace(".pt", f"{self.trainer.checkpoint_suffix}.pt"), extra)
+        elif self.trainer.always_call_state_dict_during_save_checkpoint:
+            self.trainer.state_dict()
         return self
 
     def by_symbol(self, name="decoder.embed_tokens.weight"):
