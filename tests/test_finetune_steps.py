@@ -177,8 +177,12 @@ def test_positions_are_resized_only_when_asked():
 def _translate_from_folder(folder, lines):
     from fairseq.models.transformer import TransformerModel
 
-    hub = TransformerModel.from_pretrained(str(folder)).eval()
-    return [hub.string(hypos[0]["tokens"]) for hypos in hub.generate([hub.binarize(f"__en_XX__ {line}") for line in lines], beam=5)]
+    hub = TransformerModel.from_pretrained(str(folder), source_lang="en_XX", target_lang="es_XX").eval()
+    # The hub's own `generate` passes this task an argument that it lacks.
+    generator = hub.task.build_generator(hub.models, hub.cfg.generation)
+    sources = [hub.binarize(f"__en_XX__ {line}")[None] for line in lines]
+    samples = [{"net_input": {"src_tokens": source, "src_lengths": torch.tensor([source.numel()])}} for source in sources]
+    return [hub.string(hub.task.inference_step(generator, hub.models, sample)[0][0]["tokens"]) for sample in samples]
 
 
 def _translate_with_ctranslate2(folder, lines):

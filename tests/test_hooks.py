@@ -22,7 +22,7 @@ def suggested(refused, flag):
 
 
 def test_a_new_block_is_refused_and_the_suggestion_loads():
-    with pytest.raises(Refused, match=r"encoder.layers.\{0-1\}.adapter.down.weight") as refused:
+    with pytest.raises(Refused, match=r"encoder.layers.\{0-1\}.adapter.gate") as refused:
         run(training.loaded, [*ADAPTED, *PRETRAINED, *FSDP], ranks=2, patches=None)
     result = run(training.loaded, [*ADAPTED, *PRETRAINED, *suggested(refused, "--upgrade-allow-new")], NAME, patches=None)
     assert legacy.logit_gap(result["logits"], NAME) < 1e-3

@@ -87,10 +87,11 @@ def test_plain_sgd_with_empty_momentum_buffers(tmp_path):
 
 
 def moments(path, parameter):
-    """From a plain float32 save, by torch's own numbering."""
+    """From a plain float32 save with all its keys, by torch's own numbering."""
     content = training.read(path)
-    names = [n for n in content["model"] if not n.endswith(("version", "_float_tensor", "decoder.embed_tokens.weight", "output_projection.weight"))]
-    return content["last_optimizer_state"]["state"][content["last_optimizer_state"]["param_groups"][0]["params"][names.index(parameter)]]
+    others = ("version", "_float_tensor", "decoder.embed_tokens.weight", "output_projection.weight")
+    names, state = [name for name in content["model"] if not name.endswith(others)], content["last_optimizer_state"]
+    return state["state"][state["param_groups"][0]["params"][names.index(parameter)]]
 
 
 def test_kept_rows_keep_their_moments(tmp_path):
@@ -118,10 +119,10 @@ PRECISIONS = {
 def test_moments_pass_through_each_half_precision_form(precision, tmp_path):
     words = [*command(NAME), *PRECISIONS[precision], "--restore-file", model(NAME)]
     run(_save_and_step, words, tmp_path / "half.pt", ranks=2 if "fsdp" in precision else 1)
-    tool("upgrade", tmp_path / "half.pt", "-o", tmp_path / "plain.pt", "--", *command(NAME))
+    run(training.trained, [*command(NAME), "--restore-file", tmp_path / "half.pt"], NAME, 0, tmp_path / "plain.pt")
     fused = moments(model(NAME), "decoder.layers.1.encoder_attn.in_proj_weight")
     split = moments(tmp_path / "plain.pt", "decoder.layers.1.encoder_attn.v_proj.weight")
-    assert torch.equal(split["exp_avg_sq"], fused["exp_avg_sq"][64:])
+    assert all(torch.equal(split[key], fused[key][64:]) for key in ("exp_avg", "exp_avg_sq"))
     assert split["step"] == 4000
 
 

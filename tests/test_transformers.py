@@ -11,6 +11,7 @@ import sentencepiece
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from sentencepiece import sentencepiece_model_pb2
 from support import legacy, made_up, training
 from support.commands import PLUGIN, fairseq, hypotheses, refusal, tool
 from support.legacy import CC25, MBART, command, model
@@ -78,10 +79,13 @@ def spelled(tmp_path_factory):
     for kind in ("unigram", "bpe"):
         with open(folder / f"{kind}.model", "wb") as output:
             sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=iter(text), model_writer=output, model_type=kind, vocab_size=150, hard_vocab_limit=False,
+                sentence_iterator=iter(text), model_writer=output, model_type=kind, vocab_size=400, hard_vocab_limit=False,
                 split_by_number=False, minloglevel=2,
             )  # fmt: skip
-        assert sentencepiece.SentencePieceProcessor(str(folder / f"{kind}.model")).encode("w07 w49", out_type=str) == ["▁w07", "▁w49"]
+    proto = sentencepiece_model_pb2.ModelProto.FromString((folder / "unigram.model").read_bytes())
+    for word in sorted({f"▁w{n:02d}" for n in range(50)} - {piece.piece for piece in proto.pieces}):
+        proto.pieces.add(piece=word, score=-4)
+    (folder / "unigram.model").write_bytes(proto.SerializeToString())
     return folder
 
 

@@ -157,8 +157,8 @@ def many_tensors():
     torch.save({"model": {"w": torch.ones(1)}}, stream := io.BytesIO())
     stored = records(stream)
     name, data = next(item for item in stored.items() if item[0].endswith(".pkl"))
-    tensor = data[data.index(b"ctorch._utils") : data.rindex(b"Rq") + 1]
-    return zipped({**stored, name: b"\x80\x02](" + tensor * 100_001 + b"e."})
+    function, _, arguments = data[data.index(b"ctorch._utils") : data.rindex(b"Rq")].partition(b"q")
+    return zipped({**stored, name: b"\x80\x02](" + function + b"q\xf0" + arguments[1:] + b"q\xf1R" + b"h\xf0h\xf1R" * 60_000 + b"e."})
 
 
 def huge_view():
@@ -173,10 +173,11 @@ def in_zip(data):
 BEYOND = {
     "levels of nesting": lambda: in_zip(b"]" * 5000 + b"a" * 4999 + b"."),
     "64 levels of nesting": lambda: in_zip(b"N" + b"\x85" * 100_000 + b"."),
-    "pickle instructions": lambda: in_zip(b"]" * 30_000_000),
+    "pickle instructions": lambda: in_zip(b"N" * 30_000_000),
+    "containers": lambda: in_zip(b"\x8f" * 30_000_000),
     "values": lambda: in_zip(b"]q\x00" + b"0](h\x00h\x00eq\x00" * 50 + b"."),
     "bytes of pickle": lambda: in_zip(b"X\xff\xff\xff\x7fabc"),
-    "100,000 tensors": many_tensors,
+    "60,000 tensors": many_tensors,
     "elements in a tensor": huge_view,
 }
 
@@ -188,7 +189,7 @@ def test_limits_refuse_in_bounded_memory(limit, tmp_path):
     done = subprocess.run([sys.executable, "-c", script, "inspect", tmp_path / "model.pt"], capture_output=True, text=True)
     assert done.returncode == 2, done.stderr[-500:]
     assert "it declares more than" in done.stderr
-    assert limit in done.stderr or limit == "100,000 tensors"
+    assert limit in done.stderr
 
 
 def test_a_declared_world_size_has_a_limit(tmp_path):
@@ -207,7 +208,7 @@ def test_stored_text_stays_text(tmp_path):
     path = made_up.edited(tmp_path / "model.pt", ZIP, spoil)
     (tmp_path / "dict.txt").write_bytes(ZIP.with_name("dict.src.txt").read_bytes())
     flags = tool("inspect", path, "--flags")
-    printed = [flags, tool("inspect", path), tool("inspect", path, "--json"), tool("diff", ZIP, path, status=1)]
+    printed = [flags, tool("inspect", path), tool("inspect", path, "--json"), tool("diff", ZIP, path, "--weights-only", status=1)]
     assert not any("\x1b" in text or "\nnext" in text for text in printed)
     echoed = subprocess.run(["sh", "-c", f"printf '%s\\n' {flags}"], cwd=tmp_path, capture_output=True, text=True).stdout
     assert echoed.splitlines() == shlex.split(flags)

@@ -20,13 +20,10 @@ class Adapter(nn.Module):
         super().__init__()
         self.down = nn.Linear(width, inner_width)
         self.up = nn.Linear(inner_width, width)
-
-    def start_as_identity(self) -> None:
-        nn.init.zeros_(self.up.weight)
-        nn.init.zeros_(self.up.bias)
+        self.gate = nn.Parameter(torch.zeros(1))  # so the model starts as the pretrained one
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x + self.up(self.down(x).relu())
+        return x + self.gate * self.up(self.down(x).relu())
 
 
 class AdaptedLayer(TransformerEncoderLayerBase):
@@ -41,7 +38,6 @@ class AdaptedLayer(TransformerEncoderLayerBase):
 class AdaptedEncoder(TransformerEncoder):
     def build_encoder_layer(self, cfg: Any) -> nn.Module:
         layer = AdaptedLayer(cfg, self.args.adapter_dim)
-        layer.adapter.start_as_identity()
         if cfg.checkpoint_activations:
             return fsdp_wrap(checkpoint_wrapper(layer), min_num_params=0)
         return fsdp_wrap(layer, min_num_params=cfg.min_params_to_wrap)
@@ -57,13 +53,6 @@ class AdaptedBart(BARTModel):
     @classmethod
     def build_encoder(cls, args: Namespace, dictionary: Any, embed_tokens: nn.Module) -> nn.Module:
         return AdaptedEncoder(args, dictionary, embed_tokens)
-
-    def apply(self, initialise: Any) -> AdaptedBart:
-        """BART's constructor draws every weight again through this method. The adapters keep theirs."""
-        for name, module in self.named_modules():
-            if ".adapter" not in name:
-                initialise(module)
-        return self
 
 
 @register_model_architecture("mbart_adapter", "mbart_adapter")

@@ -37,6 +37,8 @@ def join_entries(holder: Holder, entries: dict[str, dict[str, Any]], sharded: bo
     present = {member: entries[member.name] for member in holder.members if entries.get(member.name)}
     if not present or not (holder.flattened or sharded):
         return dict(next(iter(present.values()), {}))
+    # Adagrad has state for parameters that never had a gradient.
+    present = {member: entry for member, entry in present.items() if number(entry.get("step")) != 0} or present
     first, template = next(iter(present.items()))
     for member, entry in present.items():
         if entry.keys() != template.keys():

@@ -73,6 +73,13 @@ def prepare_fairscale() -> None:
     fsdp.enable_nccl_base_collectives = bucketer.enable_nccl_base_collectives = False
     bucketer.dist = Overlay(dist, reduce_scatter=_reduce_scatter)
 
+
+    @wrap(fsdp.FullyShardedDataParallel, "_gather_optim_state", ["self"])
+    def gather_into_copies(original: Any, *arguments: Any) -> Any:
+        """It gathers every moment into one buffer, and counts on `.cpu()` to make a copy."""
+        with swapped(torch.Tensor, "cpu", lambda tensor: tensor.to("cpu", copy=True)):
+            return original(*arguments)
+
     # On a CPU tensor the original can only raise.
     record_stream = torch.Tensor.record_stream
     torch.Tensor.record_stream = lambda tensor, s: None if s is stream else record_stream(tensor, s)  # type: ignore[assignment,method-assign]

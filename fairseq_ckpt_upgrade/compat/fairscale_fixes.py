@@ -75,16 +75,8 @@ def _gather_any_optimizer_state() -> None:
         unit_of = {parameter: index for index, unit in enumerate(units) for parameter in unit.params}
         parameters = list(optim.params)
         stored = optim.state_dict()
-        numbers_only = all(
-            not torch.is_tensor(v) or v.dim() for entry in stored["state"].values() for v in entry.values()
-        )
-        if (
-            self.world_size > 1
-            and self.flatten_parameters
-            and numbers_only
-            and len(parameters) == len(unit_of)
-            and all(p in unit_of for p in parameters)
-        ):
+        ordinary = self.world_size > 1 and self.flatten_parameters and set(parameters) == set(unit_of)
+        if ordinary and len(stored["state"]) == len(parameters) and _share_their_numbers(stored["state"]):
             return original(self, optim, **keywords)
         entries: list[dict[str, Any]] = []
         owners: list[int | None] = []
@@ -102,6 +94,12 @@ def _gather_any_optimizer_state() -> None:
             "uncollected_local_ids": [],
         }
         return consolidated if self.rank == 0 else None
+
+
+def _share_their_numbers(state: dict[int, dict[str, Any]]) -> bool:
+    """fairscale gives every unit the first one's step count, and mishandles a count that is a tensor."""
+    numbers = [{key: v for key, v in entry.items() if not (torch.is_tensor(v) and v.dim())} for entry in state.values()]
+    return all(not any(map(torch.is_tensor, each.values())) and each == numbers[0] for each in numbers)
 
 
 def _gathered(root: Any, value: Any, shapes: list[torch.Size], sharded: bool) -> list[Any]:

@@ -9,10 +9,14 @@ from ..errors import UpgradeError
 
 PICKLE_BYTES = 128 << 20
 JSON_BYTES = 100_000_000
-PICKLE_STEPS = 4_000_000
+# An instruction is one read, and one more for each of its operands.
+PICKLE_READS = 4_000_000
+PICKLE_CONTAINERS = 800_000
+VALUES = 2_000_000
+JSON_VALUES = 4_000_000
 ZIP_DIRECTORY_BYTES = 16 << 20
 NESTING = 64
-TENSORS = 100_000
+TENSORS = 60_000
 DIMENSIONS = 16
 # A view with zero strides can declare more elements than its file holds.
 REPEATED_ELEMENTS = 1 << 24

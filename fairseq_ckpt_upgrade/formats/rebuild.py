@@ -25,13 +25,13 @@ class _Rebuilder:
 
     def __init__(self) -> None:
         self.unknown: set[str] = set()
-        self._steps_left = limits.PICKLE_STEPS
+        self._steps_left = limits.VALUES
         self._tensors: dict[int, LazyTensor] = {}
 
     def value(self, item: Any, depth: int = 0) -> Any:
         self._steps_left -= 1
         if self._steps_left < 0:
-            raise limits.exceeded("values", limits.PICKLE_STEPS)
+            raise limits.exceeded("values", limits.VALUES)
         if type(item) in _ATOMS or isinstance(item, LazyTensor):
             return item
         if depth > limits.NESTING:

@@ -85,8 +85,8 @@ def parse_json(data: bytes | str, **details: Any) -> Any:
         raise limits.exceeded("bytes of JSON", limits.JSON_BYTES)
     # Each container costs memory far beyond its two bytes.
     marks = ("[", "{", ",") if isinstance(data, str) else (b"[", b"{", b",")
-    if sum(map(data.count, marks)) > limits.PICKLE_STEPS:  # type: ignore[arg-type]
-        raise limits.exceeded("values", limits.PICKLE_STEPS)
+    if sum(map(data.count, marks)) > limits.JSON_VALUES:  # type: ignore[arg-type]
+        raise limits.exceeded("values", limits.JSON_VALUES)
     return json.loads(data, **details)
 
 

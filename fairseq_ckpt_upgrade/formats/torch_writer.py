@@ -20,6 +20,7 @@ from .publish import Advance, OutputFile
 _ALIGNMENT = 64
 _LOCAL_HEADER_BYTES = 30
 _ZIP64_EXTRA_BYTES = 20
+_RECORD_BYTES = 190
 _LONG_TEXT = 1024
 
 
@@ -102,8 +103,8 @@ class TorchArchive:
 
     @property
     def nbytes(self) -> int:
-        """Without the zip's own headers."""
-        return len(self._pickle) + sum(tensor.nbytes for tensor in self.tensors)
+        """Nearly: the zip's own headers vary a little."""
+        return len(self._pickle) + sum(tensor.nbytes + _RECORD_BYTES for tensor in self.tensors)
 
     def write(self, path: Path, advance: Advance) -> None:
         buffer = memoryview(bytearray(min(CHUNK_BYTES, self.nbytes)))

@@ -47,7 +47,8 @@ class _Reader(pickle._Unpickler):
 
     def __init__(self, stream: BinaryIO, open_storage: StorageOpener | None) -> None:
         self._stream, self._open_storage = stream, open_storage
-        self._bytes_left, self._reads_left = limits.PICKLE_BYTES, 2 * limits.PICKLE_STEPS
+        self._bytes_left, self._reads_left = limits.PICKLE_BYTES, limits.PICKLE_READS
+        self.containers_left = limits.PICKLE_CONTAINERS
         super().__init__(SimpleNamespace(read=self._read, readline=self._readline), encoding="utf-8")
 
     def _read(self, count: int) -> bytes:
@@ -56,7 +57,7 @@ class _Reader(pickle._Unpickler):
         if self._bytes_left < 0:
             raise limits.exceeded("bytes of pickle", limits.PICKLE_BYTES)
         if self._reads_left < 0:
-            raise limits.exceeded("pickle instructions", limits.PICKLE_STEPS)
+            raise limits.exceeded("pickle instructions and operands", limits.PICKLE_READS)
         data = self._stream.read(count)
         if len(data) < count:
             raise EOFError
@@ -121,7 +122,7 @@ class _Reader(pickle._Unpickler):
         for key, value in zip(pairs[::2], pairs[1::2]):
             self._reads_left -= key.weight if isinstance(key, _Tuple) else 0
             if self._reads_left < 0:
-                raise limits.exceeded("pickle instructions", limits.PICKLE_STEPS)
+                raise limits.exceeded("pickle instructions and operands", limits.PICKLE_READS)
             mapping[key] = value
 
     def _append_items(self, items: list[Any]) -> None:
@@ -156,6 +157,22 @@ _INSTRUCTIONS: dict[bytes, Callable[[Any], None]] = {
     ),
 }
 _Reader.dispatch.update({code[0]: action for code, action in _INSTRUCTIONS.items()})
+
+
+def _counted(action: Callable[[Any], None]) -> Callable[[Any], None]:
+    def count(reader: _Reader) -> None:
+        reader.containers_left -= 1
+        if reader.containers_left < 0:
+            raise limits.exceeded("containers", limits.PICKLE_CONTAINERS)
+        action(reader)
+
+    return count
+
+
+# One byte of these costs a hundred or more of memory.
+_CONTAINERS = [pickle.MARK, pickle.EMPTY_LIST, pickle.EMPTY_DICT, pickle.EMPTY_SET, pickle.TUPLE1, pickle.TUPLE2]
+_CONTAINERS += [pickle.TUPLE3, pickle.REDUCE, pickle.NEWOBJ, pickle.NEWOBJ_EX, pickle.BINPERSID]
+_Reader.dispatch.update({code[0]: _counted(_Reader.dispatch[code[0]]) for code in _CONTAINERS})
 
 
 def record_pickle(stream: BinaryIO, open_storage: StorageOpener | None) -> Any:

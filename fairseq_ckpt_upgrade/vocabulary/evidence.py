@@ -256,11 +256,19 @@ class Inquiry:
             count = self.rows - len(ending.codes) - len(tail)
             assumed = Vocabulary(count, None, self._spelled(ending.codes), tail)
             if self.target is None:
-                if ending.stands_alone and certain and count >= len(SPECIALS):
+                if ending.stands_alone and certain and count >= len(SPECIALS) and not self._given_list_is_doubted(count):
                     return assumed
             elif count == self.target.word_count and (ending.codes or self._no_language_hides(assumed, tail)):
                 return assumed
         return None
+
+    def _given_list_is_doubted(self, word_count: int) -> bool:
+        """A list that is too short would pass for more words, so anything that counts otherwise stops it."""
+        if self._given_codes is None:
+            return False
+        stored = tasks.with_blocks(tasks.listed(self.settings.get("langs")), self.settings)
+        other_family = self.family is not None and self.family.word_count != word_count
+        return bool(self._dictionaries or other_family or (stored and len(stored) != len(self._given_codes)))
 
     def _with_assumed_words(self, vocabulary: Vocabulary, label: str) -> Established:
         target = self.target

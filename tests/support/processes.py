@@ -14,8 +14,9 @@ import traceback
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "fairseq", "fairscale.nn", "pytest"])
+_CONTEXT.set_forkserver_preload(["support.warm"])
 _SECONDS = 240
 
 

@@ -1,0 +1,25 @@
+"""Imported by the fork server, so that no test process pays for these."""
+
+import copy
+import gc
+import sys
+
+import fairscale.nn  # noqa: F401
+import omegaconf.base
+import pytest  # noqa: F401
+import torch._dynamo  # noqa: F401
+from fairseq import options
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+
+
+def _copy_metadata(self, memo):
+    """The same copy as the default one, sooner: fairseq makes thousands for each configuration."""
+    twin = object.__new__(type(self))
+    vars(twin).update(vars(self), flags=copy.copy(self.flags), resolver_cache=copy.copy(self.resolver_cache))
+    return twin
+
+
+omegaconf.base.Metadata.__deepcopy__ = _copy_metadata
+sys.argv = sys.argv[:1]
+convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser(), ["data", "--arch", "transformer"]))
+gc.freeze()
