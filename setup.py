@@ -31,7 +31,7 @@ setup(
     python_requires=">=3.8",
     install_requires=["numpy>=1.20", "tabulate>=0.8", "tqdm>=4.60"],
     extras_require={
-        "train": ["torch>=1.13", "fairseq==0.12.2", "fairscale>=0.4.6,<=0.4.13"],
+        "train": ["torch>=1.13,<2.14", "fairseq==0.12.2", "fairscale>=0.4.6,<=0.4.13"],
         "dcp": ["torch>=2.5"],
         "safetensors": ["safetensors>=0.8"],
         "transformers": ["safetensors>=0.8", "transformers>=5", "sentencepiece", "protobuf"],

@@ -15,6 +15,7 @@ from fairseq.data import data_utils, language_pair_dataset, token_block_dataset
 from fairseq.distributed import utils as distributed_utils
 from fairseq.modules import dynamic_crf_layer, transformer_layer
 from fairseq.tasks.denoising import DenoisingTask
+from fairseq.tasks.translation_from_pretrained_bart import TranslationFromPretrainedBARTTask
 
 from .patching import Overlay, swapped, wrap
 
@@ -25,6 +26,7 @@ def apply() -> None:
     _allow_bart_with_denoising()
     _idle_bettertransformer()
     _keep_layer_lists_as_text()
+    _give_mbarts_task_its_arguments()
 
 
 def _restore_numpy_names() -> None:
@@ -63,6 +65,15 @@ def _allow_bart_with_denoising() -> None:
             original(parser)
 
     DenoisingTask.add_args = staticmethod(add_args)
+
+
+def _give_mbarts_task_its_arguments() -> None:
+    """translation_from_pretrained_bart reads `self.args`, which its base class no longer sets."""
+
+    @wrap(TranslationFromPretrainedBARTTask, "__init__", ["self", "args"])
+    def construct(original: Any, self: Any, args: Any, *arguments: Any, **keywords: Any) -> None:
+        original(self, args, *arguments, **keywords)
+        vars(self).setdefault("args", args)
 
 
 def _keep_layer_lists_as_text() -> None:

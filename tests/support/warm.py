@@ -7,7 +7,7 @@ import sys
 import fairscale.nn  # noqa: F401
 import omegaconf.base
 import pytest  # noqa: F401
-import torch._dynamo  # noqa: F401
+import torch
 from fairseq import options
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
@@ -20,6 +20,7 @@ def _copy_metadata(self, memo):
 
 
 omegaconf.base.Metadata.__deepcopy__ = _copy_metadata
+torch.optim.SGD([torch.zeros(1)], lr=1)  # the first optimizer imports torch's compiler
 sys.argv = sys.argv[:1]
 convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser(), ["data", "--arch", "transformer"]))
 gc.freeze()
