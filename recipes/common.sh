@@ -14,6 +14,7 @@ DATA=$WORK/data
 
 binarize() {  # binarize DICTIONARY LANGUAGE...
   for lang in "${@:2}"; do
+    [ -e "$DATA/valid.en_XX-$lang.$lang.idx" ] && continue
     fairseq-preprocess --source-lang en_XX --target-lang "$lang" --srcdict "$1" --tgtdict "$1" \
       --trainpref "$TEXT/train.en_XX-$lang" --validpref "$TEXT/valid.en_XX-$lang" --destdir "$WORK/data-$lang"
     mkdir -p "$DATA" && mv "$WORK/data-$lang"/* "$DATA"

@@ -1,0 +1,7 @@
+#!/bin/bash
+# Give the text's unknown symbols rows, each the mean of the pieces that spell it. Needs mbart.cc25.v2.
+source "$(dirname "$0")/common.sh"
+
+fairseq-ckpt-upgrade extend "$MODEL" --corpus "$TEXT"/train.* --new-rows pieces -o "$WORK/extended" --weights-only
+binarize "$WORK/extended/dict.txt" es_XX zh_CN
+finetune "$WORK/extended/model.pt"
