@@ -32,7 +32,8 @@ def table(title: str, figures: Mapping[str, Figures], against: Mapping[str, Sequ
             for peer in against.get(name, ())
         ]
         rows.append([name, *times, round(own.mib), "; ".join(ratios)])
-    print(f"\n{tabulate(rows, [title, 'warm s', 'cold s', 'MiB', 'ratio, warm / cold'], 'github', disable_numparse=True)}", flush=True)
+    headers = [title, "warm s", "cold s", "MiB", "ratio, warm / cold"]
+    print(f"\n{tabulate(rows, headers, 'github', disable_numparse=True)}", flush=True)
 
 
 class Bench:
@@ -56,7 +57,17 @@ class Bench:
     def sharded(self, size: str, count: int) -> tuple[Path, list[Path], float]:
         """The set, its files, and the peak memory of making it with the training command."""
         name = self.folder / f"{size}.{count}.pt"
-        words = ["upgrade", self.file(size), "-o", name, "--world-size", count, "--force", "--", *inputs.flags(size, self.folder)]
+        words = [
+            "upgrade",
+            self.file(size),
+            "-o",
+            name,
+            "--world-size",
+            count,
+            "--force",
+            "--",
+            *inputs.flags(size, self.folder),
+        ]
         return name, [name.with_name(f"{name.stem}-shard{rank}.pt") for rank in range(count)], run([*OURS, *words])[1]
 
     def upgrade(self) -> None:
@@ -74,7 +85,13 @@ class Bench:
             "export transformers": [*OURS, "export", new, "-o", to, "--to", "transformers"],
         }
         against = {"upgrade": ["synced copy", "script"], "upgrade, zip": ["synced copy", "script, zip"]}
-        against.update({"export dcp": ["torch_save_to_dcp"], "export safetensors": ["save_file"], "export transformers": ["save_file"]})
+        against.update(
+            {
+                "export dcp": ["torch_save_to_dcp"],
+                "export safetensors": ["save_file"],
+                "export transformers": ["save_file"],
+            }
+        )
         figures = compare(jobs, [old, new], self.out, self.repeats, dict.fromkeys(against, self.check("full", to)))
         table("Full-size mBART, 2.4 GB", figures, against)
 
@@ -88,13 +105,19 @@ class Bench:
             "reshard to 3": [*OURS, "reshard", name, "-o", to, "--world-size", 3],
         }
         against = dict.fromkeys(list(jobs)[2:], list(jobs)[:2])
-        checks = {**dict.fromkeys(against, self.check("with_adam", to)), "reshard to 3": lambda: run([*OURS, "diff", name, to])}
+        checks = {
+            **dict.fromkeys(against, self.check("with_adam", to)),
+            "reshard to 3": lambda: run([*OURS, "diff", name, to]),
+        }
         size = sum(file.stat().st_size for file in files) / 1e9
         table(f"8 shards with Adam state, {size:.1f} GB", compare(jobs, files, self.out, self.repeats, checks), against)
 
     def average(self) -> None:
         files = [Path(shutil.copy(self.file("gigabyte"), self.folder / f"copy{n}.pt")) for n in range(5)]
-        jobs = {"read five, write one": self.copy(files[0], skipped=files[1:]), "average": [*OURS, "average", *files, "-o", self.out / "x"]}
+        jobs = {
+            "read five, write one": self.copy(files[0], skipped=files[1:]),
+            "average": [*OURS, "average", *files, "-o", self.out / "x"],
+        }
         figures = compare(jobs, files, self.out, self.repeats, {"average": self.check("gigabyte", self.out / "x")})
         table(f"Five files of {files[0].stat().st_size / 1e9:.1f} GB", figures, {"average": ["read five, write one"]})
 
@@ -111,17 +134,47 @@ class Bench:
         for count in (102, 1024):
             many = self.folder / f"many{count}.pt"
             run([*OURS, "reshard", self.folder / "tenth.8.pt", "-o", many, "--world-size", count, "--force"])
-            jobs[f"merge, {count} shards"] = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", *OURS, "merge", many, "-o", to]
+            jobs[f"merge, {count} shards"] = [
+                "sh",
+                "-c",
+                'ulimit -n 256 && exec "$@"',
+                "sh",
+                *OURS,
+                "merge",
+                many,
+                "-o",
+                to,
+            ]
         against = {f"{job}, full": [f"{job}, tenth"] for job in ("upgrade", "merge", "reshard")}
-        against.update({"upgrade, 10000 tensors": ["upgrade, 1000 tensors"], "merge, 1024 shards": ["merge, 102 shards"]})
+        against.update(
+            {"upgrade, 10000 tensors": ["upgrade, 1000 tensors"], "merge, 1024 shards": ["merge, 102 shards"]}
+        )
         sizes = {"merge, full": "full", "upgrade, 10000 tensors": "10000_tensors", "merge, 1024 shards": "tenth"}
         checks = {job: self.check(size, to) for job, size in sizes.items()}
         table("Ten times the input", compare(jobs, [], self.out, self.repeats, checks, ["warm"]), against)
         print(f"\n`upgrade --world-size 8` of the full size, with the training command: {memory['full']:.0f} MiB")
 
-    def _load(self, loader: str, ranks: int, size: str, path: Path, flag: str = "--finetune-from-model") -> tuple[Figures, float]:
-        words = ["torchrun", "--standalone", f"--nproc_per_node={ranks}", "-m", "benchmarks.ranks", loader, self.repeats]
-        words += [path, self.folder / f"{size}.json", *inputs.flags(size, self.folder), flag, path, "--save-dir", self.out]
+    def _load(
+        self, loader: str, ranks: int, size: str, path: Path, flag: str = "--finetune-from-model"
+    ) -> tuple[Figures, float]:
+        words = [
+            "torchrun",
+            "--standalone",
+            f"--nproc_per_node={ranks}",
+            "-m",
+            "benchmarks.ranks",
+            loader,
+            self.repeats,
+        ]
+        words += [
+            path,
+            self.folder / f"{size}.json",
+            *inputs.flags(size, self.folder),
+            flag,
+            path,
+            "--save-dir",
+            self.out,
+        ]
         runs, figures = json.loads(run(words)[2].splitlines()[-1]), Figures()
         for each in runs:
             figures.add(each["cache"], each["seconds"], each["mib"])
@@ -129,29 +182,82 @@ class Bench:
 
     def fsdp(self) -> None:
         upgraded = self.folder / "seventh.upgraded.pt"
-        run([*OURS, "upgrade", self.file("seventh"), "-o", upgraded, "--force", "--", *inputs.flags("seventh", self.folder)])
+        run(
+            [
+                *OURS,
+                "upgrade",
+                self.file("seventh"),
+                "-o",
+                upgraded,
+                "--force",
+                "--",
+                *inputs.flags("seventh", self.folder),
+            ]
+        )
         results, against = {}, {}
         for ranks in (2, 4):
             results[f"stock, {ranks} ranks"] = self._load("stock", ranks, "seventh", upgraded)
             results[f"ours, {ranks} ranks"] = self._load("ours", ranks, "seventh", self.file("seventh"))
             against[f"ours, {ranks} ranks"] = [f"stock, {ranks} ranks"]
-        results["ours, 2 ranks, 2.1 GB with Adam"] = self._load("ours", 2, "with_adam", self.file("with_adam"), "--restore-file")
+        results["ours, 2 ranks, 2.1 GB with Adam"] = self._load(
+            "ours", 2, "with_adam", self.file("with_adam"), "--restore-file"
+        )
         results["ours, 2 ranks, full size"] = self._load("ours", 2, "full", self.file("full"))
         table("FSDP load, a seventh of mBART", {name: figures for name, (figures, _) in results.items()}, against)
-        print("\nMost bytes read by a rank, over its own:", ", ".join(f"{read:.2f} ({name})" for name, (_, read) in results.items() if "ours" in name))
+        print(
+            "\nMost bytes read by a rank, over its own:",
+            ", ".join(f"{read:.2f} ({name})" for name, (_, read) in results.items() if "ours" in name),
+        )
 
     def start(self) -> None:
-        jobs: dict[str, Any] = {"import torch": [sys.executable, "-c", "import torch"], "torch.load": [*PEER, "load", self.file("full")]}
+        jobs: dict[str, Any] = {
+            "import torch": [sys.executable, "-c", "import torch"],
+            "torch.load": [*PEER, "load", self.file("full")],
+        }
         jobs.update({"--help": [*OURS, "--help"], "inspect": [*OURS, "inspect", self.file("full")]})
         against = {"--help": ["import torch"], "inspect": ["import torch", "torch.load"]}
         table("Start-up", compare(jobs, [self.file("full")], self.out, self.repeats, {}), against)
-        script = "import fairseq_cli.train, time; t = time.perf_counter(); import fairseq_ckpt_upgrade; print(time.perf_counter() - t)"
-        plugin = statistics.median(float(run([sys.executable, "-c", script])[2].split()[-1]) for _ in range(self.repeats))
+        script = (
+            "import fairseq_cli.train, time; t = time.perf_counter(); import fairseq_ckpt_upgrade; "
+            "print(time.perf_counter() - t)"
+        )
+        plugin = statistics.median(
+            float(run([sys.executable, "-c", script])[2].split()[-1]) for _ in range(self.repeats)
+        )
         text, data = inputs.TINY / "text" / "valid.en_XX-es_XX", self.out / "data"
-        run(["fairseq-preprocess", "-s", "en_XX", "-t", "es_XX", "--trainpref", text, "--validpref", text, "--destdir", data])
-        words = ["fairseq-train", data, "--arch", "transformer_iwslt_de_en", "--optimizer", "adam", "--batch-size", 1, "--cpu"]
-        stock = statistics.median(run([*words, "--max-update", 1, "--no-save", "--disable-validation"])[0] for _ in range(self.repeats))
-        print(f"\nImporting and installing the plugin: {plugin:.3f} s, {plugin / stock:.1%} of a small stock run's {stock:.1f} s to its first update")
+        run(
+            [
+                "fairseq-preprocess",
+                "-s",
+                "en_XX",
+                "-t",
+                "es_XX",
+                "--trainpref",
+                text,
+                "--validpref",
+                text,
+                "--destdir",
+                data,
+            ]
+        )
+        words = [
+            "fairseq-train",
+            data,
+            "--arch",
+            "transformer_iwslt_de_en",
+            "--optimizer",
+            "adam",
+            "--batch-size",
+            1,
+            "--cpu",
+        ]
+        stock = statistics.median(
+            run([*words, "--max-update", 1, "--no-save", "--disable-validation"])[0] for _ in range(self.repeats)
+        )
+        print(
+            f"\nImporting and installing the plugin: {plugin:.3f} s, {plugin / stock:.1%} of a small stock run's "
+            f"{stock:.1f} s to its first update"
+        )
 
 
 SECTIONS = ("start", "upgrade", "shards", "average", "growth", "fsdp")
@@ -167,7 +273,10 @@ def main() -> None:
     os.environ.update(PYTHONPATH=str(inputs.TINY.parents[1]), TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1")
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    print(f"{os.cpu_count()} cores of {processor[0]}, {memory:.0f} GiB, Python {platform.python_version()}; median of {arguments.repeats}")
+    print(
+        f"{os.cpu_count()} cores of {processor[0]}, {memory:.0f} GiB, Python {platform.python_version()}; median of "
+        f"{arguments.repeats}"
+    )
     for section in arguments.only:
         getattr(Bench(arguments.folder.resolve(), arguments.repeats), section)()
 

@@ -33,7 +33,10 @@ def flags(name: str, folder: Path) -> list[str]:
     """The main job's command for that size, with every layer wrapped."""
     width, _, layers = SIZES[name]
     sizes = {"embed-dim": width, "ffn-embed-dim": 4 * width, "layers": layers}
-    words = [folder, *(word for side in ("encoder", "decoder") for key in sizes for word in (f"--{side}-{key}", sizes[key]))]
+    words = [
+        folder,
+        *(word for side in ("encoder", "decoder") for key in sizes for word in (f"--{side}-{key}", sizes[key])),
+    ]
     dictionary = folder / f"{name}.dict"
     words += ["--lang-dict", TINY / "langs.txt", "--source-dict", dictionary, "--target-dict", dictionary]
     return [
@@ -62,9 +65,17 @@ def _content(size: Size, with_adam: bool) -> dict[str, Any]:
     for name, like in names:
         shape = [lengths[length] for length in tiny[like].shape]
         tied = name == "decoder.embed_tokens.weight"
-        model[name] = tiny[like] if name.endswith("version") else model["encoder.embed_tokens.weight"] if tied else torch.rand(shape)
+        model[name] = (
+            tiny[like]
+            if name.endswith("version")
+            else model["encoder.embed_tokens.weight"]
+            if tied
+            else torch.rand(shape)
+        )
     settings = {"embed_dim": size.width, "ffn_embed_dim": 4 * size.width, "layers": size.layers, "attention_heads": 16}
-    vars(content["args"]).update({f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in settings.items()})
+    vars(content["args"]).update(
+        {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in settings.items()}
+    )
     vars(content["args"]).update(max_source_positions=1024, max_target_positions=1024)
     vars(content["args"]).update(decoder_input_dim=size.width, decoder_output_dim=size.width)
     state = content.pop("last_optimizer_state")
@@ -78,7 +89,10 @@ def _content(size: Size, with_adam: bool) -> dict[str, Any]:
 
 def _total(model: dict[str, Any]) -> dict[str, float]:
     """The sum of the values that the main job's model gets, and of those that fairseq 0.12.2 holds twice."""
-    sums = {name: sum(float(part.double().sum()) for part in tensor.view(-1).split(1 << 22)) for name, tensor in model.items()}
+    sums = {
+        name: sum(float(part.double().sum()) for part in tensor.view(-1).split(1 << 22))
+        for name, tensor in model.items()
+    }
     once = sum(value for name, value in sums.items() if not name.endswith(("version", "decoder.embed_tokens.weight")))
     twice = sum(value for name, value in sums.items() if re.match(r"encoder\.layers\.\d+\.(self_attn\.|fc)", name))
     return {"once": once - float(model["encoder.embed_tokens.weight"][-1].double().sum()), "twice": twice}

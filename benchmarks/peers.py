@@ -26,7 +26,9 @@ def _split(model: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         if "in_proj_" in name:
             result.update({name.replace("in_proj_", f"{p}_proj."): part for p, part in zip("qkv", tensor.chunk(3))})
         else:
-            result[name.replace("layer_norms.0", "self_attn_layer_norm").replace("layer_norms.1", "final_layer_norm")] = tensor
+            result[
+                name.replace("layer_norms.0", "self_attn_layer_norm").replace("layer_norms.1", "final_layer_norm")
+            ] = tensor
     return {**result, "decoder.output_projection.weight": model["decoder.embed_tokens.weight"]}
 
 
@@ -54,7 +56,10 @@ def dcp(source: str, output: str) -> None:
 def safetensors(source: str, output: str) -> None:
     from safetensors.torch import save_file
 
-    save_file({name: tensor for name, tensor in _load(source)["model"].items() if name != "decoder.embed_tokens.weight"}, output)
+    save_file(
+        {name: tensor for name, tensor in _load(source)["model"].items() if name != "decoder.embed_tokens.weight"},
+        output,
+    )
     _sync(output)
 
 
@@ -74,7 +79,9 @@ def check(source: str, output: str) -> None:
         from safetensors.torch import load_file
 
         stored = {name: tensor for part in path.glob("*.safetensors") for name, tensor in load_file(part).items()}
-        found = {name.replace("model.shared", "encoder.embed_tokens").replace("model.", ""): t for name, t in stored.items()}
+        found = {
+            name.replace("model.shared", "encoder.embed_tokens").replace("model.", ""): t for name, t in stored.items()
+        }
         found.pop("final_logits_bias", None)
     else:
         found = torch.load(output, weights_only=False, mmap=True)["model"]
@@ -82,7 +89,9 @@ def check(source: str, output: str) -> None:
     assert all(name.endswith(optional) for name in expected.keys() - found.keys())
     for name, tensor in found.items():  # a task without <mask> has one row less, and a mean is rounded
         assert len(tensor) >= len(expected[name]) - 1
-        assert all((a - b).abs().max() < 1e-6 for a, b in zip(tensor.split(4096), expected[name][: len(tensor)].split(4096))), name
+        assert all(
+            (a - b).abs().max() < 1e-6 for a, b in zip(tensor.split(4096), expected[name][: len(tensor)].split(4096))
+        ), name
 
 
 if __name__ == "__main__":

@@ -44,11 +44,20 @@ def main(loader: str, repeats: str, path: str, sums: str, *flags: str) -> None:
         before, read, start = _figure("status", "VmRSS"), _figure("io", "rchar"), time.perf_counter()
         job.load()
         dist.barrier()
-        seconds, growth, read = time.perf_counter() - start, _figure("status", "VmHWM") - before, _figure("io", "rchar") - read
+        seconds, growth, read = (
+            time.perf_counter() - start,
+            _figure("status", "VmHWM") - before,
+            _figure("io", "rchar") - read,
+        )
         own = sum(parameter.numel() * 4 for parameter in parameters)
-        state = [v for entry in job.trainer.optimizer.optimizer.state.values() for v in entry.values() if torch.is_tensor(v)]
+        state = [
+            v for entry in job.trainer.optimizer.optimizer.state.values() for v in entry.values() if torch.is_tensor(v)
+        ]
         moments = sum(tensor.numel() * 4 for tensor in state)
-        totals = [sum(float(part.double().sum()) for t in each for part in t.detach().split(1 << 20)) for each in (parameters, state)]
+        totals = [
+            sum(float(part.double().sum()) for t in each for part in t.detach().split(1 << 20))
+            for each in (parameters, state)
+        ]
         dist.all_reduce(total := torch.tensor(totals, dtype=torch.float64))
         assert abs(total[0] - expected["once"] - doubled * expected["twice"]) < 0.1
         assert not state or abs(total[1] - 0.75 * expected["once"]) < 0.1

@@ -25,7 +25,26 @@ from fairseq_ckpt_upgrade.cli import main
 
 DATA = Path(__file__).parent / "data"
 FORMS = ("pre-1.6", "zip", "shards", "safetensors", "dcp", "transformers")
-ODD_VALUES = [None, True, -1, 0, 3, 2**70, 1e400, "", "a", "x-y", "\x1b[2J", "../a", [], [[]], [1, "a"], {}, {"a": 1}, {"0": None}]
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    3,
+    2**70,
+    1e400,
+    "",
+    "a",
+    "x-y",
+    "\x1b[2J",
+    "../a",
+    [],
+    [[]],
+    [1, "a"],
+    {},
+    {"a": 1},
+    {"0": None},
+]
 
 
 def _run(*words):
@@ -46,7 +65,9 @@ def make_seed(form, folder):
     shutil.copytree(DATA / "stored_v1" / form, folder, dirs_exist_ok=True)
     if form == "transformers":
         tokens = ["<s>", "<pad>", "</s>", "<unk>", "a", "en_XX", "<mask>"]
-        (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [[token, 0] for token in tokens]}, "added_tokens": []}))
+        (folder / "tokenizer.json").write_text(
+            json.dumps({"model": {"vocab": [[token, 0] for token in tokens]}, "added_tokens": []})
+        )
     return folder
 
 
@@ -105,7 +126,16 @@ def spoiled(name, data, rng):
         length = int.from_bytes(data[:8], "little")
         header = _spoil_json(data[8 : 8 + length], rng)
         return len(header).to_bytes(8, "little") + header + data[8 + length :]
-    odd = [*ODD_VALUES, (), b"x", torch.ones(3), torch.ones(()), torch.ones(0), torch.ones(2, 2, dtype=torch.int64), torch.Size([2])]
+    odd = [
+        *ODD_VALUES,
+        (),
+        b"x",
+        torch.ones(3),
+        torch.ones(()),
+        torch.ones(0),
+        torch.ones(2, 2, dtype=torch.int64),
+        torch.Size([2]),
+    ]
     if name == ".metadata":
         _spoil_value(content := pickle.loads(data), rng, odd)
         return pickle.dumps(content)
@@ -140,7 +170,7 @@ def findings(form, seeds):
             file = rng.choice(list(files))
             try:
                 file.write_bytes(spoiled(file.name, files[file], rng))
-            except AttributeError:  # torch can't save what was made
+            except (AttributeError, IndexError):  # there was nothing to change there, or torch can't save it
                 continue
             for job in (["inspect", path, "--json"], ["inspect", path], *rng.sample(jobs, 2)):
                 start = time.process_time()
@@ -161,6 +191,8 @@ def findings(form, seeds):
 if __name__ == "__main__":
     tried = range(int(sys.argv[3]) if sys.argv[3:] else 0, sys.maxsize)
     seeds = iter(tried)
-    for finding in findings(sys.argv[1], iter(lambda: next(seeds) if time.process_time() < float(sys.argv[2]) else None, None)):
+    for finding in findings(
+        sys.argv[1], iter(lambda: next(seeds) if time.process_time() < float(sys.argv[2]) else None, None)
+    ):
         print(finding, flush=True)
     print(f"{sys.argv[1]}: {next(seeds) - tried.start} inputs")

@@ -50,7 +50,9 @@ def job(tmp_path_factory):
 
 def test_one_step_on_a_mesh_matches_one_process_and_the_old_release(job):
     folder, meshed = job
-    training.assert_same(meshed["weights"], run(_from_dcp, folder / "export", None, key="optim", patches=None)["weights"], 1e-5)
+    training.assert_same(
+        meshed["weights"], run(_from_dcp, folder / "export", None, key="optim", patches=None)["weights"], 1e-5
+    )
     assert logit_gap(meshed["logits"], NAME, "next_step") < 1e-3
     assert tool("diff", model(NAME), folder / "export") == "no difference\n"
 
@@ -84,7 +86,10 @@ def test_a_tied_weights_state_loads_under_any_name(job):
     state = {name: {"exp_avg": torch.zeros(80, 32)} for name in names}
     torch.distributed.checkpoint.load({"optimizer": {"state": state}}, checkpoint_id=str(job[0] / "export"))
     old = training.read(model(NAME))["last_optimizer_state"]
-    assert all(torch.equal(entry["exp_avg"], old["state"][old["param_groups"][0]["params"][0]]["exp_avg"]) for entry in state.values())
+    assert all(
+        torch.equal(entry["exp_avg"], old["state"][old["param_groups"][0]["params"][0]]["exp_avg"])
+        for entry in state.values()
+    )
 
 
 def test_load_into_a_meta_model_with_a_new_block(tmp_path):

@@ -22,7 +22,9 @@ def _execute(source):
     exec(source, {"__name__": "example"})
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if re.search("```(sh|python)", page.read_text())], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if re.search("```(sh|python)", page.read_text())], ids=lambda page: page.name
+)
 def test_examples_run(page, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("model.pt", "dict.txt"):
@@ -31,7 +33,15 @@ def test_examples_run(page, data, tmp_path, monkeypatch):
         shutil.copy(MBART / "text" / f"valid.en_XX-es_XX.{code}", f"train.spm.{code}")
     shutil.copytree(ROOT / "user_dir_example", "user_dir_example")
     tool("reshard", legacy.DATA / "stored_v1" / "run.pt", "-o", "checkpoints/checkpoint_last.pt", "--world-size", 2)
-    flags = [*legacy.finetuning(data)[1:], "--max-update", 1, "--save-dir", "unused", "--no-save", "--disable-validation"]
+    flags = [
+        *legacy.finetuning(data)[1:],
+        "--max-update",
+        1,
+        "--save-dir",
+        "unused",
+        "--no-save",
+        "--disable-validation",
+    ]
     if page.name == "resuming.md":  # its checkpoint is from a run without smoothing
         del flags[flags.index("--label-smoothing") : flags.index("--label-smoothing") + 2]
     values = {"$DATA": [data], "$FLAGS": flags}
@@ -43,7 +53,9 @@ def test_examples_run(page, data, tmp_path, monkeypatch):
             if program == "fairseq-ckpt-upgrade":
                 tool(*words)
             elif program == "fairseq-train":
-                assert "Loaded checkpoint" in fairseq("train", *words, patches=None if "--user-dir" in words else "stock")
+                assert "Loaded checkpoint" in fairseq(
+                    "train", *words, patches=None if "--user-dir" in words else "stock"
+                )
             elif program == "make":
                 assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
             else:  # the version matrix runs these

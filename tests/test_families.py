@@ -49,8 +49,22 @@ def test_a_lone_cc25_under_the_main_command(cc25, dictionary):
 
 
 def test_short_language_list(cc25, dictionary):
-    overrides = {"task": "translation_from_pretrained_bart", "langs": "ro_RO,en_XX", "source_lang": "en_XX", "target_lang": "ro_RO"}
-    rows = origins(run(training.decoded, cc25, data=str(dictionary.parent), left_pad_source=False, left_pad_target=False, **overrides))
+    overrides = {
+        "task": "translation_from_pretrained_bart",
+        "langs": "ro_RO,en_XX",
+        "source_lang": "en_XX",
+        "target_lang": "ro_RO",
+    }
+    rows = origins(
+        run(
+            training.decoded,
+            cc25,
+            data=str(dictionary.parent),
+            left_pad_source=False,
+            left_pad_target=False,
+            **overrides,
+        )
+    )
     assert (len(rows), rows["[ro_RO]"], rows["[en_XX]"], rows["<mask>"]) == (250004, 250020, 250004, 250026)
 
 
@@ -88,9 +102,19 @@ def test_the_wrong_dictionary(cc25, dictionary, tmp_path):
 
 @pytest.mark.parametrize("rows", [250054, 250053])
 def test_finetuned_mbart_50_decodes_without_a_language_list(rows, dictionary, tmp_path):
-    settings = {"arch": "denoising_large", "lang_dict": "/gone/ML50_langs.txt", "lang_pairs": "en_XX-sl_SI", "activation_fn": "relu"}
+    settings = {
+        "arch": "denoising_large",
+        "lang_dict": "/gone/ML50_langs.txt",
+        "lang_pairs": "en_XX-sl_SI",
+        "activation_fn": "relu",
+    }
     path = numbered(tmp_path, "mbart_like", rows, **MULTILINGUAL, **settings)
-    overrides = {"data": str(dictionary.parent), "lang_dict": None, "source_dict": str(dictionary), "target_dict": str(dictionary)}
+    overrides = {
+        "data": str(dictionary.parent),
+        "lang_dict": None,
+        "source_dict": str(dictionary),
+        "target_dict": str(dictionary),
+    }
     found = origins(run(_decoded_with_task, path, overrides))
     assert (len(found), found["__en_XX__"], found["__sl_SI__"]) == (250003, 250004, 250052)
     report = finetuned(path, dictionary, languages=ML50)["report"]
@@ -113,15 +137,32 @@ def _decoded_with_task(path, overrides):
 
 @pytest.mark.parametrize(
     ("family", "rows", "start", "count", "dropped"),
-    [("m2m-100", 128112, (), 128000, "8 dropped"), ("nllb-200", 256206, ("an", "▁n", "▁m"), 255997, "dropped: <MINED_DATA>")],
+    [
+        ("m2m-100", 128112, (), 128000, "8 dropped"),
+        ("nllb-200", 256206, ("an", "▁n", "▁m"), 255997, "dropped: <MINED_DATA>"),
+    ],
 )
 def test_m2m_and_nllb(family, rows, start, count, dropped, tmp_path):
     codes, words = languages(family), made_up.words(count, start)
-    settings = {"arch": "transformer_wmt_en_de_big", "lang_pairs": f"{codes[3]}-{codes[5]}", "lang_dict": "/gone/langs.txt"}
+    settings = {
+        "arch": "transformer_wmt_en_de_big",
+        "lang_pairs": f"{codes[3]}-{codes[5]}",
+        "lang_dict": "/gone/langs.txt",
+    }
     path = numbered(tmp_path / "model", "transformer_090_sgd", rows, **MULTILINGUAL, **settings)
     task = legacy.multilingual_task(codes[::-1], settings["lang_pairs"], write_dictionary(tmp_path / "dict.txt", words))
-    flags = [tmp_path, "--arch", "transformer", *legacy.dimensions(24, 40), *legacy.PRE_NORM, "--share-all-embeddings", *task]
-    result = run(training.loaded, [*flags, "--batch-size", 1, "--cpu", "--optimizer", "adam", "--finetune-from-model", path])
+    flags = [
+        tmp_path,
+        "--arch",
+        "transformer",
+        *legacy.dimensions(24, 40),
+        *legacy.PRE_NORM,
+        "--share-all-embeddings",
+        *task,
+    ]
+    result = run(
+        training.loaded, [*flags, "--batch-size", 1, "--cpu", "--optimizer", "adam", "--finetune-from-model", path]
+    )
     assert origins(result) == numbering([*SPECIALS, *words, *(f"__{code}__" for code in codes)])
     assert f"the family {family}" in result["report"]
     assert dropped in result["report"]
@@ -143,7 +184,12 @@ def test_bart_without_a_mask_row_through_from_pretrained(tmp_path):
 
 @pytest.mark.parametrize(
     ("base", "rows", "family"),
-    [("bart_090", 50265, "bart-large"), ("bart_090", 51201, "bart-base"), ("roberta_080", 50265, "roberta"), ("roberta_080", 250002, "xlm-r")],
+    [
+        ("bart_090", 50265, "bart-large"),
+        ("bart_090", 51201, "bart-base"),
+        ("roberta_080", 50265, "roberta"),
+        ("roberta_080", 250002, "xlm-r"),
+    ],
 )
 def test_families_without_languages(base, rows, family, tmp_path):
     (found,) = json.loads(tool("inspect", numbered(tmp_path, base, rows), "--json"))["vocabularies"]
@@ -156,7 +202,9 @@ def test_robertas_output_bias_follows_its_symbols(tmp_path):
     words = made_up.words(50260)
     write_dictionary(tmp_path / "model" / "dict.txt", words)
     write_dictionary(tmp_path / "dict.txt", words[:100][::-1])
-    rows = origins(run(training.loaded, [tmp_path, *command("roberta_080")[1:], *FSDP, "--finetune-from-model", path], ranks=2))
+    rows = origins(
+        run(training.loaded, [tmp_path, *command("roberta_080")[1:], *FSDP, "--finetune-from-model", path], ranks=2)
+    )
     assert (rows["w0"], rows["w99"], rows["<mask>"]) == (4, 103, 50264)
 
 
@@ -175,7 +223,15 @@ def test_a_familys_name_is_its_list(family, tmp_path):
 
 def test_wmt19_with_a_preset_prints_the_flags_that_it_needs():
     name = "transformer_0102_adam"
-    words = [*command(name), "--arch", "transformer_wmt_en_de_big", "--encoder-ffn-embed-dim", 20, "--restore-file", legacy.model(name)]
+    words = [
+        *command(name),
+        "--arch",
+        "transformer_wmt_en_de_big",
+        "--encoder-ffn-embed-dim",
+        20,
+        "--restore-file",
+        legacy.model(name),
+    ]
     with pytest.raises(Refused, match="--encoder-ffn-embed-dim is 40 in the file and 20 here") as refused:
         run(training.loaded, words)
     assert len(str(refused.value)) < 700
@@ -194,14 +250,24 @@ def test_wmt19_copied_to_checkpoint_last_says_what_was_carried(tmp_path):
 
 @pytest.mark.parametrize(
     ("key", "kind"),
-    [("encoder.model.partitions.0.0.embed_tokens.weight", "pipeline-parallel"), ("encoder.layers.1.moe_layer.gate.wg.weight", "mixture-of-experts")],
+    [
+        ("encoder.model.partitions.0.0.embed_tokens.weight", "pipeline-parallel"),
+        ("encoder.layers.1.moe_layer.gate.wg.weight", "mixture-of-experts"),
+    ],
 )
 def test_files_that_we_do_not_convert_are_named(key, kind, tmp_path):
-    path = made_up.edited(tmp_path / "model.pt", "transformer_090_sgd", lambda content: content["model"].update({key: torch.ones(2, 2)}))
+    path = made_up.edited(
+        tmp_path / "model.pt", "transformer_090_sgd", lambda content: content["model"].update({key: torch.ones(2, 2)})
+    )
     assert kind in refusal("upgrade", path, "-o", tmp_path / "x.pt")
     assert kind in tool("inspect", path)
 
 
 def test_first_mbart_upload_has_norms_that_its_settings_do_not_build(tmp_path):
-    path = made_up.edited(tmp_path / "model.pt", "mbart_like", lambda content: vars(content["args"]).update(layernorm_embedding=False))
-    assert legacy.logit_gap(run(training.decoded, path, "mbart_like", data=str(legacy.MBART))["logits"], "mbart_like") < 1e-3
+    path = made_up.edited(
+        tmp_path / "model.pt", "mbart_like", lambda content: vars(content["args"]).update(layernorm_embedding=False)
+    )
+    assert (
+        legacy.logit_gap(run(training.decoded, path, "mbart_like", data=str(legacy.MBART))["logits"], "mbart_like")
+        < 1e-3
+    )

@@ -96,7 +96,9 @@ def test_inputs_are_never_replaced_and_outputs_only_with_force(tmp_path):
     before = contents(tmp_path)
     for flags in (["-o", source], ["-o", tmp_path / "link.pt"], ["-o", tmp_path / "x.pt", "--report", source]):
         assert "it is an input" in refusal("upgrade", source, *flags, "--force")
-    assert "it is an input" in refusal("export", source, "-o", tmp_path, "--to", "fairseq", "--force", "--from-dict", legacy.MBART / "dict.txt")
+    assert "it is an input" in refusal(
+        "export", source, "-o", tmp_path, "--to", "fairseq", "--force", "--from-dict", legacy.MBART / "dict.txt"
+    )
     assert contents(tmp_path) == before
     tool("upgrade", source, "-o", tmp_path / "x.pt")
     assert "pass --force" in refusal("upgrade", source, "-o", tmp_path / "x.pt")
@@ -108,8 +110,18 @@ def test_a_refusal_under_torchrun_ends_every_rank_and_publishes_nothing(tmp_path
         data = bytearray(path.read_bytes())
         data[data.index(b"/data/0") + 300] ^= "shard1" in path.name
         (tmp_path / path.name).write_bytes(data)
-    words = ["torchrun", "--standalone", "--nproc_per_node=2", "-m", "fairseq_ckpt_upgrade", "reshard", tmp_path / "run.pt"]
-    done = subprocess.run([*words, "-o", tmp_path / "out" / "x.pt", "--world-size", "4"], capture_output=True, text=True, timeout=200)
+    words = [
+        "torchrun",
+        "--standalone",
+        "--nproc_per_node=2",
+        "-m",
+        "fairseq_ckpt_upgrade",
+        "reshard",
+        tmp_path / "run.pt",
+    ]
+    done = subprocess.run(
+        [*words, "-o", tmp_path / "out" / "x.pt", "--world-size", "4"], capture_output=True, text=True, timeout=200
+    )
     assert done.returncode not in (0, -signal.SIGKILL)
     assert "run-shard1.pt: it is damaged" in done.stderr
     assert os.listdir(tmp_path / "out") == []

@@ -12,7 +12,15 @@ from support.legacy import FSDP, LAYOUTS, SHARDED, command, model
 from support.processes import Refused, run
 
 NAME = "mbart_like"
-ADAPTED = [*command(NAME), "--user-dir", legacy.ROOT / "user_dir_example", "--arch", "mbart_adapter", "--adapter-dim", 6]
+ADAPTED = [
+    *command(NAME),
+    "--user-dir",
+    legacy.ROOT / "user_dir_example",
+    "--arch",
+    "mbart_adapter",
+    "--adapter-dim",
+    6,
+]
 PRETRAINED = ["--finetune-from-model", model(NAME)]
 NEW = ["--upgrade-allow-new", "*.adapter.*"]
 
@@ -24,7 +32,9 @@ def suggested(refused, flag):
 def test_a_new_block_is_refused_and_the_suggestion_loads():
     with pytest.raises(Refused, match=r"encoder.layers.\{0-1\}.adapter.gate") as refused:
         run(training.loaded, [*ADAPTED, *PRETRAINED, *FSDP], ranks=2, patches=None)
-    result = run(training.loaded, [*ADAPTED, *PRETRAINED, *suggested(refused, "--upgrade-allow-new")], NAME, patches=None)
+    result = run(
+        training.loaded, [*ADAPTED, *PRETRAINED, *suggested(refused, "--upgrade-allow-new")], NAME, patches=None
+    )
     assert legacy.logit_gap(result["logits"], NAME) < 1e-3
 
 
@@ -37,7 +47,9 @@ def test_a_new_block_keeps_its_initialisation_at_every_world_size_and_offline(tm
     tool("upgrade", model(NAME), "-o", tmp_path / "x.pt", "--allow-new", "*.adapter.*", "--", *ADAPTED)
     for weights in [*results, training.learned(training.read(tmp_path / "x.pt")["model"])]:
         training.assert_same(weights, results[0])
-        assert torch.equal(weights["encoder.layers.1.adapter.down.weight"], fresh["encoder.layers.1.adapter.down.weight"])
+        assert torch.equal(
+            weights["encoder.layers.1.adapter.down.weight"], fresh["encoder.layers.1.adapter.down.weight"]
+        )
 
 
 @pytest.fixture(scope="module")
@@ -51,12 +63,15 @@ def adapted(tmp_path_factory):
 
 def test_the_examples_hook_renames_weights_and_moments(adapted, tmp_path):
     def old_names(content):
-        content["model"] = {name.replace(".adapter.", ".bottleneck."): value for name, value in content["model"].items()}
+        content["model"] = {
+            name.replace(".adapter.", ".bottleneck."): value for name, value in content["model"].items()
+        }
         del content["fairseq_ckpt_upgrade_placement"]
 
     old = made_up.edited(tmp_path / "old.pt", adapted, old_names)
     expected, hooked = (
-        run(training.trained, [*ADAPTED, *SHARDED, "--restore-file", path], NAME, 1, ranks=2, patches=None) for path in (adapted, old)
+        run(training.trained, [*ADAPTED, *SHARDED, "--restore-file", path], NAME, 1, ranks=2, patches=None)
+        for path in (adapted, old)
     )
     training.assert_same(hooked["weights"], expected["weights"])
     assert "rule rename-bottleneck: encoder.layers.{0-1}.bottleneck" in hooked["report"]
@@ -68,13 +83,23 @@ def test_unused_tensors_are_refused_and_the_suggestion_loads(adapted):
     words = [*command(NAME), "--restore-file", adapted]
     with pytest.raises(Refused, match="the model has no place for") as refused:
         run(training.loaded, words)
-    report = run(training.loaded, [*words, *suggested(refused, "--upgrade-allow-unused"), "--upgrade-allow-new", "nothing.*"])["report"]
+    report = run(
+        training.loaded, [*words, *suggested(refused, "--upgrade-allow-unused"), "--upgrade-allow-new", "nothing.*"]
+    )["report"]
     assert "in the file and not used: encoder.layers.{0-1}.adapter" in report
     assert "--upgrade-allow-new nothing.* matches nothing" in report
 
 
 def test_a_users_shards_merge_without_their_code_and_decode_with_it(adapted, tmp_path):
-    weights = run(training.trained, [*ADAPTED, *SHARDED, "--restore-file", adapted], NAME, 0, tmp_path / "x.pt", ranks=2, patches=None)["weights"]
+    weights = run(
+        training.trained,
+        [*ADAPTED, *SHARDED, "--restore-file", adapted],
+        NAME,
+        0,
+        tmp_path / "x.pt",
+        ranks=2,
+        patches=None,
+    )["weights"]
     tool("merge", tmp_path / "x.pt", "-o", tmp_path / "merged.pt")
     training.assert_same(training.learned(training.read(tmp_path / "merged.pt")["model"]), weights)
     with pytest.raises(Refused, match="its architecture is mbart_adapter"):
@@ -125,11 +150,22 @@ def test_a_hook_that_writes_in_place_runs_once_and_has_no_moments():
 
 
 def test_moments_follow_a_hooks_view(tmp_path):
-    run(_with_hook, _transpose, training.trained, [*command(NAME), *SHARDED, "--restore-file", model(NAME)], NAME, 0, tmp_path / "x.pt", ranks=2)
+    run(
+        _with_hook,
+        _transpose,
+        training.trained,
+        [*command(NAME), *SHARDED, "--restore-file", model(NAME)],
+        NAME,
+        0,
+        tmp_path / "x.pt",
+        ranks=2,
+    )
     tool("merge", tmp_path / "x.pt", "-o", tmp_path / "merged.pt")
     old = training.read(model(NAME))
     index = [name for name, _ in json.loads((legacy.MBART / "parameters.json").read_text())].index(SQUARE)
-    moment = old["last_optimizer_state"]["state"][old["last_optimizer_state"]["param_groups"][0]["params"][index]]["exp_avg"]
+    moment = old["last_optimizer_state"]["state"][old["last_optimizer_state"]["param_groups"][0]["params"][index]][
+        "exp_avg"
+    ]
     new = training.read(tmp_path / "merged.pt")
     assert torch.equal(new["model"][SQUARE], old["model"][SQUARE].t())
     assert any(torch.equal(entry["exp_avg"], moment.t()) for entry in new["last_optimizer_state"]["state"].values())
@@ -153,17 +189,23 @@ def _with_own_method(words):
 
 def test_a_models_own_method_runs_under_fsdp_as_in_stock(tmp_path):
     def rename(content):
-        content["model"] = {re.sub(r"(decoder.*)fc2.weight", r"\1old_fc2.weight", name): v for name, v in content["model"].items()}
+        content["model"] = {
+            re.sub(r"(decoder.*)fc2.weight", r"\1old_fc2.weight", name): v for name, v in content["model"].items()
+        }
 
     words = [*command(NAME), "--finetune-from-model", made_up.edited(tmp_path / "model.pt", NAME, rename)]
-    training.assert_same(run(_with_own_method, [*words, *LAYOUTS["layers"]], ranks=3), run(_with_own_method, words, patches="cpu"))
+    training.assert_same(
+        run(_with_own_method, [*words, *LAYOUTS["layers"]], ranks=3), run(_with_own_method, words, patches="cpu")
+    )
 
 
 def test_a_method_that_removes_a_norm_is_refused_under_fsdp_with_the_flag(tmp_path):
     name = "transformer_080_prenorm_sgd_momentum"
 
     def without_norm(content):
-        content["model"] = {key: value for key, value in content["model"].items() if not key.startswith("decoder.layer_norm.")}
+        content["model"] = {
+            key: value for key, value in content["model"].items() if not key.startswith("decoder.layer_norm.")
+        }
         content["model"]["decoder.version"] = torch.tensor([1.0])
 
     words = [*command(name), "--finetune-from-model", made_up.edited(tmp_path / "model.pt", name, without_norm)]
@@ -186,9 +228,21 @@ def test_robertas_method_keeps_a_new_classification_head():
 
 def test_differences_that_change_no_shape_get_a_warning_whose_flags_mend_them():
     name = "transformer_090_untied_adam"
-    words = [*command(name), "--finetune-from-model", model(name), "--activation-fn", "gelu", "--decoder-attention-heads", 2]
+    words = [
+        *command(name),
+        "--finetune-from-model",
+        model(name),
+        "--activation-fn",
+        "gelu",
+        "--decoder-attention-heads",
+        2,
+    ]
     report = run(training.loaded, [*words, "--no-scale-embedding"])["report"]
-    for part in ("--activation-fn is relu in the file", "--decoder-attention-heads is 3 in the file and 2 here", "Leave out --no-scale-embedding"):
+    for part in (
+        "--activation-fn is relu in the file",
+        "--decoder-attention-heads is 3 in the file and 2 here",
+        "Leave out --no-scale-embedding",
+    ):
         assert part in report
     mended = run(training.loaded, [*words, *report.partition("Pass: ")[2].partition("\n")[0].split()], name)
     assert legacy.logit_gap(mended["logits"], name) < 1e-3
@@ -200,7 +254,11 @@ def test_differences_that_change_no_shape_get_a_warning_whose_flags_mend_them():
         ("transformer_lm_080", ["--decoder-normalize-before"], []),
         ("transformer_062_prenorm_adam", legacy.PRE_NORM, []),
         ("transformer_090_untied_adam", ["--encoder-learned-pos"], ["--decoder-layers", 3]),
-        ("mbart_like", [], ["--max-source-positions", 32, "--encoder-layers", 1, "--encoder-embed-dim", 16, "--decoder-embed-dim", 16]),
+        (
+            "mbart_like",
+            [],
+            ["--max-source-positions", 32, "--encoder-layers", 1, "--encoder-embed-dim", 16, "--decoder-embed-dim", 16],
+        ),
         ("roberta_080", [], ["--encoder-ffn-embed-dim", 8, "--max-positions", 100]),
     ],
 )
@@ -217,9 +275,17 @@ def test_suggested_model_flags_load_the_file(name, left_out, added):
 def test_tying_what_differs_is_refused():
     name = "transformer_090_untied_adam"
     with pytest.raises(Refused, match="Leave out --share-decoder-input-output-embed"):
-        run(training.loaded, [*command(name), "--share-decoder-input-output-embed", "--finetune-from-model", model(name)])
+        run(
+            training.loaded,
+            [*command(name), "--share-decoder-input-output-embed", "--finetune-from-model", model(name)],
+        )
 
 
 def test_an_unregistered_task_never_blocks_a_finetune(tmp_path):
-    path = made_up.edited(tmp_path / "model.pt", NAME, lambda c: vars(c["args"]).update(task="gone", arch="gone_too", data="/gone"))
-    assert legacy.logit_gap(run(training.loaded, [*command(NAME), "--finetune-from-model", path], NAME)["logits"], NAME) < 1e-3
+    path = made_up.edited(
+        tmp_path / "model.pt", NAME, lambda c: vars(c["args"]).update(task="gone", arch="gone_too", data="/gone")
+    )
+    assert (
+        legacy.logit_gap(run(training.loaded, [*command(NAME), "--finetune-from-model", path], NAME)["logits"], NAME)
+        < 1e-3
+    )

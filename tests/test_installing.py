@@ -12,11 +12,16 @@ from support import legacy, training
 from support.legacy import ROOT
 
 
-
-
 def call(*words, cwd=None, **environment):
     clean = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    return subprocess.run([str(word) for word in words], cwd=cwd, env={**clean, **environment}, capture_output=True, text=True, timeout=300)
+    return subprocess.run(
+        [str(word) for word in words],
+        cwd=cwd,
+        env={**clean, **environment},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
 
 
 def succeed(*words, **details):
@@ -38,7 +43,9 @@ def environment(tmp_path):
 @pytest.fixture
 def source(tmp_path):
     folder = tmp_path / "source"
-    shutil.copytree(ROOT / "fairseq_ckpt_upgrade", folder / "fairseq_ckpt_upgrade", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        ROOT / "fairseq_ckpt_upgrade", folder / "fairseq_ckpt_upgrade", ignore=shutil.ignore_patterns("__pycache__")
+    )
     for name in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, folder)
     return folder
@@ -51,24 +58,56 @@ def test_install_train_and_uninstall(route, environment, source, data, tmp_path)
         succeed(*pip, "wheel", "--no-deps", source, "-w", tmp_path)
         succeed(*pip, "install", "--no-deps", *tmp_path.glob("*.whl"))
     else:
-        for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "test"]):
+        for words in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "test"],
+        ):
             succeed("git", *words, cwd=source)
         succeed(*pip, "install", "--no-deps", f"git+file://{source}")
     shutil.rmtree(source)
-    words = [*legacy.finetuning(data), *legacy.FSDP, "--finetune-from-model", legacy.model("mbart_like"), "--max-update", 1]
+    words = [
+        *legacy.finetuning(data),
+        *legacy.FSDP,
+        "--finetune-from-model",
+        legacy.model("mbart_like"),
+        "--max-update",
+        1,
+    ]
     output = succeed(python, "-m", "fairseq_cli.train", *words, "--user-dir", "fairseq_ckpt_upgrade", cwd=tmp_path)
     assert training.logged(output, "num_updates") == ["1"]
     assert "mbart_large" in succeed(environment / "bin" / "fairseq-ckpt-upgrade", "inspect", legacy.model("mbart_like"))
     watching = "import sys; print(any(hasattr(finder, 'fairseq_ckpt_upgrade') for finder in sys.meta_path))"
-    assert [succeed(python, "-c", watching, FAIRSEQ_CKPT_UPGRADE_STARTUP=value) for value in "10"] == ["True\n", "False\n"]
+    assert [succeed(python, "-c", watching, FAIRSEQ_CKPT_UPGRADE_STARTUP=value) for value in "10"] == [
+        "True\n",
+        "False\n",
+    ]
     succeed(*pip, "uninstall", "-y", "fairseq_ckpt_upgrade", cwd=tmp_path)
     assert [name for _, folders, files in os.walk(environment) for name in folders + files if "ckpt" in name] == []
 
 
 def test_the_package_works_by_its_path_uninstalled(environment, source, data, tmp_path):
     """On Python 3.11 and later stock fairseq can't be imported, so there the hook is started by hand."""
-    start = f"exec(open('{source}/fairseq_ckpt_upgrade/compat/_fairseq_ckpt_upgrade_startup.py').read()); _allow_dataclass_defaults()"
-    words = [*legacy.finetuning(data), "--finetune-from-model", legacy.model("mbart_like"), "--max-update", 1, "--no-save"]
+    start = (
+        f"exec(open('{source}/fairseq_ckpt_upgrade/compat/_fairseq_ckpt_upgrade_startup.py').read()); "
+        "_allow_dataclass_defaults()"
+    )
+    words = [
+        *legacy.finetuning(data),
+        "--finetune-from-model",
+        legacy.model("mbart_like"),
+        "--max-update",
+        1,
+        "--no-save",
+    ]
     script = f"{start}; from fairseq_cli.train import cli_main; cli_main()"
-    output = succeed(environment / "bin" / "python", "-c", script, *words, "--user-dir", source / "fairseq_ckpt_upgrade", cwd=tmp_path)
+    output = succeed(
+        environment / "bin" / "python",
+        "-c",
+        script,
+        *words,
+        "--user-dir",
+        source / "fairseq_ckpt_upgrade",
+        cwd=tmp_path,
+    )
     assert "rule split-fused-attention" in output

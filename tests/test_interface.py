@@ -33,7 +33,10 @@ def test_inspects_json():
 
 @pytest.mark.parametrize("name", [name for name in legacy.NAMES if "mbart" not in name])
 def test_inspect_names_the_release_in_one_screen(name):
-    assert ".".join(legacy.facts(name)["fairseq"].split(".")[:2]) in json.loads(tool("inspect", model(name), "--json"))["likely_release"]
+    assert (
+        ".".join(legacy.facts(name)["fairseq"].split(".")[:2])
+        in json.loads(tool("inspect", model(name), "--json"))["likely_release"]
+    )
     assert len(tool("inspect", model(name)).splitlines()) <= 24
 
 
@@ -46,7 +49,9 @@ def test_diff_names_the_largest_difference_and_what_is_missing(tmp_path):
     lines = tool("diff", model("mbart_like"), changed, "--weights-only", status=1).splitlines()
     assert lines[2].split() == ["encoder.layers.1.self_attn.k_proj.bias", "0.25"]
     assert lines[3:] == ["", "only in the first: decoder.layer_norm.bias"]
-    made_up.edited(changed, "mbart_like", lambda c: next(iter(c["last_optimizer_state"]["state"].values()))["exp_avg"].add_(2))
+    made_up.edited(
+        changed, "mbart_like", lambda c: next(iter(c["last_optimizer_state"]["state"].values()))["exp_avg"].add_(2)
+    )
     assert "encoder.embed_tokens.weight: exp_avg  2" in tool("diff", model("mbart_like"), changed, status=1)
 
 
@@ -61,9 +66,15 @@ def test_a_dry_run_writes_nothing_and_knows_the_size(tmp_path):
 
 @pytest.mark.parametrize("job", ["--help", "inspect", "upgrade", "merge", "reshard", "average", "verify"])
 def test_offline_work_imports_neither_torch_nor_fairseq(job, tmp_path):
-    output = ["-o", tmp_path / "x.pt", *(["--world-size", "3"] * (job == "reshard"))] * (job not in ("--help", "inspect", "verify"))
+    output = ["-o", tmp_path / "x.pt", *(["--world-size", "3"] * (job == "reshard"))] * (
+        job not in ("--help", "inspect", "verify")
+    )
     source = STORED / "run.pt" if job in ("merge", "reshard") else model("mbart_like")
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "fairseq_ckpt_upgrade", job, source, *output], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "fairseq_ckpt_upgrade", job, source, *output],
+        capture_output=True,
+        text=True,
+    )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0
     assert "argparse" in imported
@@ -73,7 +84,11 @@ def test_offline_work_imports_neither_torch_nor_fairseq(job, tmp_path):
 def test_progress_shows_on_a_terminal(tmp_path):
     leader, follower = pty.openpty()
     termios.tcsetwinsize(follower, (24, 100))
-    done = subprocess.run(["fairseq-ckpt-upgrade", "upgrade", model("mbart_like"), "-o", tmp_path / "x.pt"], stdout=subprocess.PIPE, stderr=follower)
+    done = subprocess.run(
+        ["fairseq-ckpt-upgrade", "upgrade", model("mbart_like"), "-o", tmp_path / "x.pt"],
+        stdout=subprocess.PIPE,
+        stderr=follower,
+    )
     assert b"wrote" in done.stdout
     os.set_blocking(leader, False)
     assert b"B/s" in os.read(leader, 4096)
@@ -83,8 +98,15 @@ def test_open_checkpoint_is_a_read_only_view():
     view = fairseq_ckpt_upgrade.open_checkpoint(model("mbart_like"))
     name = "decoder.layers.0.self_attn.v_proj.bias"
     view[name].zero_()
-    assert torch.equal(view[name], training.read(model("mbart_like"))["model"]["decoder.layers.0.self_attn.in_proj_bias"][64:])
-    assert (view.shapes[name], view.updates, view.settings["arch"], view.symbols()[-1]) == ((32,), 4000, "mbart_large", "<mask>")
+    assert torch.equal(
+        view[name], training.read(model("mbart_like"))["model"]["decoder.layers.0.self_attn.in_proj_bias"][64:]
+    )
+    assert (view.shapes[name], view.updates, view.settings["arch"], view.symbols()[-1]) == (
+        (32,),
+        4000,
+        "mbart_large",
+        "<mask>",
+    )
     assert view.ties["decoder.output_projection.weight"] == "encoder.embed_tokens.weight"
     with pytest.raises(TypeError):
         view[name] = None
@@ -100,7 +122,9 @@ def _load_into_a_wrapped_model(words):
 
 
 def test_load_into_fairscales_fsdp():
-    logits, report = run(_load_into_a_wrapped_model, [*command("mbart_like"), *legacy.LAYOUTS["layers"]], ranks=2, patches=None)
+    logits, report = run(
+        _load_into_a_wrapped_model, [*command("mbart_like"), *legacy.LAYOUTS["layers"]], ranks=2, patches=None
+    )
     assert legacy.logit_gap(logits, "mbart_like") < 1e-3
     assert "split-fused-attention" in report["rules"]
 
@@ -112,11 +136,18 @@ def test_what_format_1_stored_still_opens_whole(name):
     table = training.read(model("mbart_like"))["model"]["encoder.embed_tokens.weight"]
     assert torch.equal(view["decoder.output_projection.weight"], table[[*range(54), 57, 58, 79]])
     assert view.updates == 4000
-    assert tool("diff", STORED / "run.pt", STORED / name, *["--weights-only"] * (name in ("safetensors", "transformers"))) == "no difference\n"
+    assert (
+        tool("diff", STORED / "run.pt", STORED / name, *["--weights-only"] * (name in ("safetensors", "transformers")))
+        == "no difference\n"
+    )
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    path = made_up.edited(tmp_path / "x.pt", STORED / "by_name.pt", lambda content: content["fairseq_ckpt_upgrade"].update(format_version=2))
+    path = made_up.edited(
+        tmp_path / "x.pt",
+        STORED / "by_name.pt",
+        lambda content: content["fairseq_ckpt_upgrade"].update(format_version=2),
+    )
     assert "Install a newer release" in refusal("inspect", path)
 
 
@@ -138,6 +169,9 @@ def _install_with(change):
 
 def test_an_untested_version_warns_once_and_a_changed_target_fails_loudly():
     script = "import fairseq_ckpt_upgrade, test_interface as t; print(t._install_with(%r))"
-    done = [subprocess.run([sys.executable, "-c", script % c], cwd=legacy.ROOT / "tests", capture_output=True, text=True) for c in ("version", "target")]
+    done = [
+        subprocess.run([sys.executable, "-c", script % c], cwd=legacy.ROOT / "tests", capture_output=True, text=True)
+        for c in ("version", "target")
+    ]
     assert done[0].stdout.count("has not been tested with torch 9.1.0") == 1
     assert "can't patch Trainer.load_checkpoint" in done[1].stderr

@@ -48,7 +48,9 @@ def test_stock_fsdp_does_fail_on_the_main_job():
 @every_file
 @pytest.mark.parametrize(("layout", "ranks"), [("plain", 1), ("layers", 2), ("root", 3)])
 def test_resumed_step(name, layout, ranks):
-    logits = run(training.next_step, [*command(name), *LAYOUTS[layout], "--restore-file", model(name)], name, ranks=ranks)
+    logits = run(
+        training.next_step, [*command(name), *LAYOUTS[layout], "--restore-file", model(name)], name, ranks=ranks
+    )
     assert logit_gap(logits, name, "next_step") < step_tolerance(name)
 
 
@@ -84,7 +86,17 @@ def test_plugin_resumes_state_stored_by_name(name, tmp_path):
 @every_file
 def test_inspect_flags_build_the_model(name):
     flags = shlex.split(tool("inspect", model(name), "--flags"))
-    words = [legacy.DATA / name, *flags, "--batch-size", 1, "--cpu", "--optimizer", "adam", "--finetune-from-model", model(name)]
+    words = [
+        legacy.DATA / name,
+        *flags,
+        "--batch-size",
+        1,
+        "--cpu",
+        "--optimizer",
+        "adam",
+        "--finetune-from-model",
+        model(name),
+    ]
     assert logit_gap(run(training.loaded, words, name)["logits"], name) < 1e-3
 
 

@@ -40,24 +40,42 @@ def _under_fsdp(words, arrays):
 @pytest.mark.parametrize("name", ["facebook/bart-large-cnn", "FacebookAI/xlm-roberta-base"])
 def test_there_and_back(name, tmp_path):
     try:
-        download = Path(huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model"]))
+        download = Path(
+            huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model"])
+        )
     except OSError as error:
         pytest.skip(f"{name} can't be downloaded: {error}")
     arrays, expected = run(_theirs, download, patches=None)
     ours = tmp_path / "ours"
     tool("upgrade", download, "-o", ours / "model.pt")
     assert np.abs(run(_stock, ours, arrays, patches="stock") - expected).max() < 1e-3
-    words = [ours, *shlex.split(tool("inspect", ours / "model.pt", "--flags")), *legacy.LAYOUTS["layers"], *legacy.QUIET]
+    words = [
+        ours,
+        *shlex.split(tool("inspect", ours / "model.pt", "--flags")),
+        *legacy.LAYOUTS["layers"],
+        *legacy.QUIET,
+    ]
     words += ["--batch-size", 1, "--optimizer", "adam", "--finetune-from-model", ours / "model.pt"]
     assert np.abs(run(_under_fsdp, words, arrays, ranks=2) - expected).max() < 1e-3
 
     pieces = ["--sentencepiece-model", download / "sentencepiece.bpe.model"] if "xlm" in name else []
     tool("export", ours / "model.pt", "-o", tmp_path / "again", "--to", "transformers", *pieces)
     parts = [safe_open(path, "pt") for path in (tmp_path / "again").glob("*.safetensors")]
-    again, original = {key: part for part in parts for key in part.offset_keys()}, safe_open(download / "model.safetensors", "pt")
+    again, original = (
+        {key: part for part in parts for key in part.offset_keys()},
+        safe_open(download / "model.safetensors", "pt"),
+    )
     assert sorted(again) == sorted(original.keys())
     assert all(torch.equal(part.get_tensor(key), original.get_tensor(key)) for key, part in again.items())
     if pieces:
         text = TEXT + " Ｚürich, 東京 <mask>"
-        assert len({str(transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids) for folder in (download, tmp_path / "again")}) == 1
+        assert (
+            len(
+                {
+                    str(transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids)
+                    for folder in (download, tmp_path / "again")
+                }
+            )
+            == 1
+        )
     shutil.rmtree(tmp_path)

@@ -74,7 +74,9 @@ def test_another_dictionary(recipe, replacement, words, tmp_path):
 def test_student(work):
     cook("student", work, KEEP=1, RANKS=1)
     assert "decoder.layers.1.fc1.weight" not in last(work)
-    torch.testing.assert_close(last(work)["decoder.layers.0.fc1.weight"], OLD["decoder.layers.1.fc1.weight"], rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        last(work)["decoder.layers.0.fc1.weight"], OLD["decoder.layers.1.fc1.weight"], rtol=0, atol=1e-4
+    )
 
 
 def test_frozen_encoder(work):

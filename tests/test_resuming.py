@@ -11,7 +11,17 @@ from support.processes import Refused, run
 
 NAME = "mbart_like"
 # The key bias has no gradient but rounding noise, which Adam's small default epsilon would blow up.
-START = [*command(NAME), "--finetune-from-model", model(NAME), "--lr", "1e-3", "--warmup-updates", 3, "--adam-eps", "1e-4"]
+START = [
+    *command(NAME),
+    "--finetune-from-model",
+    model(NAME),
+    "--lr",
+    "1e-3",
+    "--warmup-updates",
+    3,
+    "--adam-eps",
+    "1e-4",
+]
 SAVES = {"sharded": SHARDED, "consolidated": LAYOUTS["layers"], "unsharded": LAYOUTS["plain"]}
 
 
@@ -35,7 +45,12 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize(
     ("first", "second", "ranks"),
     [(kind, kind, 2) for kind in SAVES]
-    + [("sharded", "sharded", 3), ("sharded", "unsharded", 1), ("consolidated", "sharded", 3), ("consolidated", "unsharded", 1)]
+    + [
+        ("sharded", "sharded", 3),
+        ("sharded", "unsharded", 1),
+        ("consolidated", "sharded", 3),
+        ("consolidated", "unsharded", 1),
+    ]
     + [("unsharded", "consolidated", 3), ("sharded", "consolidated", 1)],
 )
 def test_five_and_five_updates_are_ten(first, second, ranks, saved):
@@ -60,13 +75,25 @@ def test_position_in_the_data_follows_the_rank_count(saved):
 )
 def test_each_optimizer_goes_from_one_stock_process_to_fsdp_and_back(optimizer, tmp_path):
     name = "transformer_090_sgd"  # all embeddings tied
-    words = [*without(command(name), "--momentum", "--clip-norm"), "--lr", "0.01", "--optimizer", *optimizer.split(), "--save-dir", tmp_path]
+    words = [
+        *without(command(name), "--momentum", "--clip-norm"),
+        "--lr",
+        "0.01",
+        "--optimizer",
+        *optimizer.split(),
+        "--save-dir",
+        tmp_path,
+    ]
     unbroken = run(_midway, [*words, "--finetune-from-model", model(name)], name, tmp_path / "a.pt", patches="stock")
     layout = LAYOUTS["plain"] if optimizer == "adagrad" else SHARDED  # fairseq allows no Adagrad under FSDP
     run(training.trained, [*words, *layout, "--restore-file", tmp_path / "a.pt"], name, 1, tmp_path / "b.pt", ranks=2)
     resumed = run(training.trained, [*words, "--restore-file", tmp_path / "b.pt"], name, 1)
-    ignored = [key for key in unbroken if optimizer == "adagrad" and key.endswith("k_proj.bias")]  # rounding noise, divided by itself
-    training.assert_same(*({k: v for k, v in each.items() if k not in ignored} for each in (resumed["weights"], unbroken)), 2e-5)
+    ignored = [
+        key for key in unbroken if optimizer == "adagrad" and key.endswith("k_proj.bias")
+    ]  # rounding noise, divided by itself
+    training.assert_same(
+        *({k: v for k, v in each.items() if k not in ignored} for each in (resumed["weights"], unbroken)), 2e-5
+    )
 
 
 def _midway(words, name, path):
@@ -98,11 +125,15 @@ def moments(path, parameter):
 def test_kept_rows_keep_their_moments(tmp_path):
     languages = ["pt_XX", *reversed(CC25)]
     words = [*command(NAME), "--langs", ",".join(languages)]
-    result = run(training.trained, [*words, *SHARDED, "--restore-file", model(NAME)], NAME, 0, tmp_path / "a.pt", ranks=3)
+    result = run(
+        training.trained, [*words, *SHARDED, "--restore-file", model(NAME)], NAME, 0, tmp_path / "a.pt", ranks=3
+    )
     run(training.trained, [*words, "--restore-file", tmp_path / "a.pt"], NAME, 0, tmp_path / "b.pt")
     old, new = (moments(path, "encoder.embed_tokens.weight") for path in (model(NAME), tmp_path / "b.pt"))
     for key in ("exp_avg", "exp_avg_sq"):
-        assert torch.equal(new[key], torch.cat([old[key][:54], torch.zeros(1, 32), old[key][54:79].flip(0), old[key][79:]]))
+        assert torch.equal(
+            new[key], torch.cat([old[key][:54], torch.zeros(1, 32), old[key][54:79].flip(0), old[key][79:]])
+        )
     assert "Moments start at zero for the new rows" in result["report"]
 
 
@@ -149,8 +180,12 @@ def test_frozen_parameters(first, tmp_path):
     flags, ranks = ([], 1) if first == "cpu" else (LAYOUTS["layers"], 2)
     words = [*START, "--save-dir", tmp_path]
     details = {"before_wrapping": _freeze_encoder_layers}
-    unbroken = run(_save_midway, [*words, *flags], tmp_path / "checkpoint_last.pt", 2, ranks=ranks, patches=first, **details)
-    training.assert_same(run(training.trained, [*words, *SHARDED], NAME, 2, ranks=3, **details)["weights"], unbroken, 2e-5)
+    unbroken = run(
+        _save_midway, [*words, *flags], tmp_path / "checkpoint_last.pt", 2, ranks=ranks, patches=first, **details
+    )
+    training.assert_same(
+        run(training.trained, [*words, *SHARDED], NAME, 2, ranks=3, **details)["weights"], unbroken, 2e-5
+    )
     if first == "cpu":
         assert "passed on as it is" in tool("upgrade", tmp_path / "checkpoint_last.pt", "-o", tmp_path / "x.pt")
 
@@ -175,7 +210,9 @@ def test_a_criterions_own_parameters(tmp_path):
     words = [*START, "--criterion", "tempered", "--save-dir", tmp_path]
     unbroken = run(_with_own_criterion, _save_midway, words, tmp_path / "checkpoint_last.pt", 3)
     assert training.read(tmp_path / "checkpoint_last.pt")["criterion"]["scale"].ne(1).all()
-    training.assert_same(run(_with_own_criterion, training.trained, [*words, *LAYOUTS["root"]], NAME, 3)["weights"], unbroken, 2e-5)
+    training.assert_same(
+        run(_with_own_criterion, training.trained, [*words, *LAYOUTS["root"]], NAME, 3)["weights"], unbroken, 2e-5
+    )
 
 
 def _averages(words, updates, path=None):
@@ -190,7 +227,10 @@ def test_ema_weights_continue(tmp_path):
     unbroken = run(_averages, words, 2, tmp_path / "checkpoint_last.pt")
     training.assert_same(run(_averages, words, 2), unbroken)
     tool("upgrade", tmp_path / "checkpoint_last.pt", "-o", tmp_path / "x.pt", "--to-langs", ",".join(reversed(CC25)))
-    old, new = (training.read(tmp_path / n)["extra_state"]["ema"]["encoder.embed_tokens.weight"] for n in ("checkpoint_last.pt", "x.pt"))
+    old, new = (
+        training.read(tmp_path / n)["extra_state"]["ema"]["encoder.embed_tokens.weight"]
+        for n in ("checkpoint_last.pt", "x.pt")
+    )
     assert torch.equal(new[54:79], old[54:79].flip(0))
 
 
@@ -199,14 +239,26 @@ def test_untying_is_reported_and_each_copy_gets_the_state(tmp_path):
     words = [word for word in command(name) if word != "--share-all-embeddings"]
     assert "Tying differs" in tool("upgrade", model(name), "-o", tmp_path / "x.pt", "--", *words)
     content = training.read(tmp_path / "x.pt")
-    tensors = [*content["model"].values(), *(entry["exp_avg"] for entry in content["last_optimizer_state"]["state"].values())]
+    tensors = [
+        *content["model"].values(),
+        *(entry["exp_avg"] for entry in content["last_optimizer_state"]["state"].values()),
+    ]
     assert len({tensor.data_ptr() for tensor in tensors}) == len(tensors)
     states = [entry["exp_avg"] for entry in content["last_optimizer_state"]["state"].values()]
-    assert sum(torch.equal(state, moments(model(name), "encoder.embed_tokens.weight")["exp_avg"]) for state in states) == 3
+    assert (
+        sum(torch.equal(state, moments(model(name), "encoder.embed_tokens.weight")["exp_avg"]) for state in states) == 3
+    )
 
 
 def test_another_optimizers_state_is_refused_with_the_way_on():
-    words = [*without(command(NAME), "--adam-betas", "--adam-eps"), "--optimizer", "nag", *SHARDED, "--restore-file", model(NAME)]
+    words = [
+        *without(command(NAME), "--adam-betas", "--adam-eps"),
+        "--optimizer",
+        "nag",
+        *SHARDED,
+        "--restore-file",
+        model(NAME),
+    ]
     with pytest.raises(Refused, match=r"state is adam's, and this run uses nag.*--reset-optimizer"):
         run(training.loaded, words, ranks=2)
     assert "reset: optimizer state, update count" in run(training.loaded, [*words, "--reset-optimizer"])["report"]

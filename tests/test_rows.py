@@ -18,7 +18,12 @@ OLD = dict(zip(["<s>", "<pad>", "</s>", "<unk>", *WORDS, *(f"__{code}__" for cod
 
 
 def rows(languages, *flags, path=None, ranks=2, dictionary=None):
-    words = [*finetuning(MBART, languages, "en_XX-es_XX", dictionary), *LAYOUTS["layers"], "--finetune-from-model", path or model("mbart_like")]
+    words = [
+        *finetuning(MBART, languages, "en_XX-es_XX", dictionary),
+        *LAYOUTS["layers"],
+        "--finetune-from-model",
+        path or model("mbart_like"),
+    ]
     result = run(training.loaded, [*words, *flags], ranks=ranks)
     tables = [tensor for name, tensor in result["weights"].items() if name.endswith(EMBEDDINGS)]
     assert len(tables) == 3
@@ -45,7 +50,9 @@ def test_a_new_language_starts_as_the_options_say():
 def test_new_words_from_pieces_and_from_a_file_of_pairs(tmp_path):
     dictionary = write_dictionary(tmp_path / "dict.txt", [*WORDS, "w03w07", "a=b", "zz"])
     (tmp_path / "pairs").write_text("a=b w09\n")
-    found = rows(CC25, "--upgrade-new-rows", "pieces", "--upgrade-copy-rows", f"@{tmp_path}/pairs", dictionary=dictionary)
+    found = rows(
+        CC25, "--upgrade-new-rows", "pieces", "--upgrade-copy-rows", f"@{tmp_path}/pairs", dictionary=dictionary
+    )
     torch.testing.assert_close(found["w03w07"], (OLD["w03"] + OLD["w07"]) / 2)
     torch.testing.assert_close(found["zz"], TABLE[4:54].mean(0))
     assert torch.equal(found["a=b"], OLD["w09"])
@@ -53,7 +60,9 @@ def test_new_words_from_pieces_and_from_a_file_of_pairs(tmp_path):
 
 @pytest.fixture
 def lone(tmp_path):
-    return made_up.edited(tmp_path / "lone" / "model.pt", "mbart_like", lambda content: vars(content["args"]).pop("langs"))
+    return made_up.edited(
+        tmp_path / "lone" / "model.pt", "mbart_like", lambda content: vars(content["args"]).pop("langs")
+    )
 
 
 def test_languages_are_never_assumed(lone):
@@ -87,13 +96,17 @@ def test_offline_change_and_the_stored_settings_follow(tmp_path):
     for new, old in (("w07", "w07"), ("[zh_CN]", "__zh_CN__"), ("[pt_XX]", "__es_XX__"), ("<mask>", "<mask>")):
         assert torch.equal(found[new], OLD[old])
     assert "symbols only in the second: new, [pt_XX]" in tool("diff", model("mbart_like"), tmp_path / "x.pt", status=1)
-    assert "one parameter" in refusal("upgrade", model("mbart_like"), "-o", tmp_path / "y.pt", "--to-dict", f"{dictionary},{MBART}/dict.txt")
+    assert "one parameter" in refusal(
+        "upgrade", model("mbart_like"), "-o", tmp_path / "y.pt", "--to-dict", f"{dictionary},{MBART}/dict.txt"
+    )
 
 
 def test_source_and_target_dictionaries_change_apart(tmp_path):
     name = "transformer_090_untied_adam"
     for side, order in (("src", slice(None, None, -1)), ("tgt", slice(10, None))):
-        (tmp_path / f"dict.{side}.txt").write_text("".join((legacy.DATA / name / f"dict.{side}.txt").read_text().splitlines(True)[order]))
+        (tmp_path / f"dict.{side}.txt").write_text(
+            "".join((legacy.DATA / name / f"dict.{side}.txt").read_text().splitlines(True)[order])
+        )
     new = run(training.loaded, [tmp_path, *command(name)[1:], "--restore-file", model(name)])["weights"]
     old = training.read(model(name))["model"]
     assert torch.equal(new["encoder.embed_tokens.weight"][4:], old["encoder.embed_tokens.weight"][4:].flip(0))
@@ -104,10 +117,20 @@ def test_source_and_target_dictionaries_change_apart(tmp_path):
 TASKS = {
     "denoising": ([], ["<mask>"]),
     "translation": (["-s", "en_XX", "-t", "es_XX"], []),
-    "translation_from_pretrained_bart": (["-s", "en_XX", "-t", "es_XX", "--langs", "es_XX,en_XX"], ["__es_XX__", "__en_XX__", "<mask>"]),
+    "translation_from_pretrained_bart": (
+        ["-s", "en_XX", "-t", "es_XX", "--langs", "es_XX,en_XX"],
+        ["__es_XX__", "__en_XX__", "<mask>"],
+    ),
     "multilingual_denoising": (["--langs", "fr_XX,de_DE", "--add-lang-token"], ["__fr_XX__", "__de_DE__", "<mask>"]),
     "translation_multi_simple_epoch": (
-        ["--lang-pairs", "zh_CN-en_XX", "--langtoks-specs", "main,dae", "--upgrade-copy-rows", "en_XX_dae=en_XX,zh_CN_dae=zh_CN"],
+        [
+            "--lang-pairs",
+            "zh_CN-en_XX",
+            "--langtoks-specs",
+            "main,dae",
+            "--upgrade-copy-rows",
+            "en_XX_dae=en_XX,zh_CN_dae=zh_CN",
+        ],
         ["__en_XX__", "__zh_CN__", "__en_XX__", "__zh_CN__"],
     ),
 }
@@ -118,10 +141,30 @@ def test_each_task_gets_its_rows_and_gives_them_back(task, tmp_path):
     for name in ("dict.txt", "dict.en_XX.txt", "dict.es_XX.txt", "dict.zh_CN.txt"):
         shutil.copy(MBART / "dict.txt", tmp_path / name)
     flags, appended = TASKS[task]
-    words = [tmp_path, "--arch", "mbart_large", *legacy.PRE_NORM, *legacy.dimensions(), "--task", task, *flags, "--batch-size", 1, "--cpu"]
-    run(training.trained, [*words, "--optimizer", "adam", "--finetune-from-model", model("mbart_like")], "mbart_like", 0, tmp_path / "x.pt")
+    words = [
+        tmp_path,
+        "--arch",
+        "mbart_large",
+        *legacy.PRE_NORM,
+        *legacy.dimensions(),
+        "--task",
+        task,
+        *flags,
+        "--batch-size",
+        1,
+        "--cpu",
+    ]
+    run(
+        training.trained,
+        [*words, "--optimizer", "adam", "--finetune-from-model", model("mbart_like")],
+        "mbart_like",
+        0,
+        tmp_path / "x.pt",
+    )
     content = training.read(tmp_path / "x.pt")
-    assert torch.equal(content["model"]["decoder.output_projection.weight"], torch.stack([*TABLE[:54], *(OLD[s] for s in appended)]))
+    assert torch.equal(
+        content["model"]["decoder.output_projection.weight"], torch.stack([*TABLE[:54], *(OLD[s] for s in appended)])
+    )
     # Without our record, the task's stored settings must tell the same.
     bare = made_up.edited(tmp_path / "bare.pt", tmp_path / "x.pt", lambda stored: stored.pop("fairseq_ckpt_upgrade"))
     recorded, derived = (open_checkpoint(path).symbols() for path in (tmp_path / "x.pt", bare))
@@ -132,11 +175,34 @@ def test_multilingual_translation_has_a_model_for_each_pair(tmp_path):
     def words(folder, pairs, symbols):
         for code in ("aa", "bb", "cc"):
             write_dictionary(folder / f"dict.{code}.txt", symbols)
-        task = ["--task", "multilingual_translation", "--lang-pairs", pairs, "--encoder-langtok", "src", "--decoder-langtok"]
-        return [folder, "--arch", "multilingual_transformer", *legacy.dimensions(), *task, "--batch-size", 1, "--cpu", "--optimizer", "adam"]
+        task = [
+            "--task",
+            "multilingual_translation",
+            "--lang-pairs",
+            pairs,
+            "--encoder-langtok",
+            "src",
+            "--decoder-langtok",
+        ]
+        return [
+            folder,
+            "--arch",
+            "multilingual_transformer",
+            *legacy.dimensions(),
+            *task,
+            "--batch-size",
+            1,
+            "--cpu",
+            "--optimizer",
+            "adam",
+        ]
 
-    old = run(training.trained, words(tmp_path / "old", "aa-bb,bb-cc", WORDS), "mbart_like", 0, tmp_path / "x.pt")["weights"]
-    new = run(training.loaded, [*words(tmp_path / "new", "bb-cc", WORDS[::-1]), "--finetune-from-model", tmp_path / "x.pt"])["weights"]
+    old = run(training.trained, words(tmp_path / "old", "aa-bb,bb-cc", WORDS), "mbart_like", 0, tmp_path / "x.pt")[
+        "weights"
+    ]
+    new = run(
+        training.loaded, [*words(tmp_path / "new", "bb-cc", WORDS[::-1]), "--finetune-from-model", tmp_path / "x.pt"]
+    )["weights"]
     for stack in ("encoder", "decoder"):
         before, after = (weights[f"models.bb-cc.{stack}.embed_tokens.weight"] for weights in (old, new))
         assert torch.equal(after, torch.cat([before[:4], before[4:54].flip(0), before[55:]]))

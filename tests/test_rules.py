@@ -15,22 +15,50 @@ HEAD = {"encoder.lm_head.dense.weight": [[1.0]]}
 # What stays, what goes, and what takes its place.
 CASES = {
     "fused attention": (OUT, {f"{ATTENTION}.in_proj_weight": [[0.0], [1.0], [2.0]]}, SPLIT),
-    "unequal attention": (OUT, {f"{ATTENTION}.k_proj_weight": [[1.0, 2.0]]}, {f"{ATTENTION}.k_proj.weight": [[1.0, 2.0]]}),
-    "encoder norms": (OUT, {"decoder.layers.0.layer_norms.1.bias": [1.0]}, {"decoder.layers.0.final_layer_norm.bias": [1.0]}),
-    "decoder norms": (CROSS, {"decoder.layers.0.layer_norms.1.bias": [1.0]}, {"decoder.layers.0.encoder_attn_layer_norm.bias": [1.0]}),
-    "untied output": ({**OUT, "decoder.embed_tokens.weight": [[1.0]]}, {"decoder.embed_out": [[2.0]]}, {"decoder.output_projection.weight": [[2.0]]}),
+    "unequal attention": (
+        OUT,
+        {f"{ATTENTION}.k_proj_weight": [[1.0, 2.0]]},
+        {f"{ATTENTION}.k_proj.weight": [[1.0, 2.0]]},
+    ),
+    "encoder norms": (
+        OUT,
+        {"decoder.layers.0.layer_norms.1.bias": [1.0]},
+        {"decoder.layers.0.final_layer_norm.bias": [1.0]},
+    ),
+    "decoder norms": (
+        CROSS,
+        {"decoder.layers.0.layer_norms.1.bias": [1.0]},
+        {"decoder.layers.0.encoder_attn_layer_norm.bias": [1.0]},
+    ),
+    "untied output": (
+        {**OUT, "decoder.embed_tokens.weight": [[1.0]]},
+        {"decoder.embed_out": [[2.0]]},
+        {"decoder.output_projection.weight": [[2.0]]},
+    ),
     "tied output": ({**OUT, "decoder.embed_tokens.weight": [[1.0]]}, {}, {"decoder.output_projection.weight": [[1.0]]}),
-    "final norm": ({**STACK, "decoder.layer_norm.weight": [5.0]}, {"decoder.version": [2.0]}, {"decoder.version": [3.0]}),
+    "final norm": (
+        {**STACK, "decoder.layer_norm.weight": [5.0]},
+        {"decoder.version": [2.0]},
+        {"decoder.version": [3.0]},
+    ),
     "no final norm": ({**STACK, "decoder.version": [2.0]}, {}, {}),
     "sines": ({}, {"encoder.embed_positions.weights": [[1.0]]}, {"encoder.embed_positions._float_tensor": [0.0]}),
     "duplicates": (SPLIT, {"decoder.layers.0.in_proj_weight": [[9.0], [9.0], [9.0]]}, {}),
-    "torch's own attention": ({**SPLIT, "pooler.in_proj_weight": [[0.0], [1.0], [2.0]], "pooler.out_proj.weight": [[1.0]]}, {}, {}),
+    "torch's own attention": (
+        {**SPLIT, "pooler.in_proj_weight": [[0.0], [1.0], [2.0]], "pooler.out_proj.weight": [[1.0]]},
+        {},
+        {},
+    ),
     "roberta's decoder": (
         {},
         {"decoder.lm_head.dense.weight": [[1.0]], "decoder.sentence_encoder.embed_tokens.weight": [[2.0]]},
         {**HEAD, "encoder.sentence_encoder.embed_tokens.weight": [[2.0]]},
     ),
-    "roberta's norm": (HEAD, {"encoder.sentence_encoder.emb_layer_norm.bias": [1.0]}, {"encoder.sentence_encoder.layernorm_embedding.bias": [1.0]}),
+    "roberta's norm": (
+        HEAD,
+        {"encoder.sentence_encoder.emb_layer_norm.bias": [1.0]},
+        {"encoder.sentence_encoder.layernorm_embedding.bias": [1.0]},
+    ),
 }
 
 

@@ -64,7 +64,10 @@ def test_stock_loader_resumes_our_shards_and_our_consolidated_file(tmp_path):
     words = [*command(NAME), *LAYOUTS["layers"]]
     tool("upgrade", model(NAME), "-o", tmp_path / "x.pt", "--world-size", 2, "--", *words)
     tool("merge", tmp_path / "x-shard1.pt", "-o", tmp_path / "whole.pt")
-    for flags in (["--use-sharded-state", "--restore-file", tmp_path / "x.pt"], ["--restore-file", tmp_path / "whole.pt"]):
+    for flags in (
+        ["--use-sharded-state", "--restore-file", tmp_path / "x.pt"],
+        ["--restore-file", tmp_path / "whole.pt"],
+    ):
         logits = run(training.next_step, [*words, *flags], NAME, ranks=2, patches="cpu")
         assert legacy.logit_gap(logits, NAME, "next_step") < 1e-3
 
@@ -167,7 +170,12 @@ def test_metadata_of_fairscale_0_3(three, tmp_path):
     """The shape is that of `local_metadata_dict` in fairscale 0.3.7, which no longer installs beside torch."""
     for rank, shard in enumerate(shards(three / "x.pt", 3)):
         units = [
-            {"fsdp_path": unit["fsdp_path"], "is_flat": True, "num_padded": [flat["padding"]], "param_names": flat["names"]}
+            {
+                "fsdp_path": unit["fsdp_path"],
+                "is_flat": True,
+                "num_padded": [flat["padding"]],
+                "param_names": flat["names"],
+            }
             | {"param_shapes": flat["shapes"], "param_numels": flat["numels"], "no_broadcast_optim_state": False}
             for unit in shard["fsdp_metadata"]["param_metadata"]
             for flat in unit["params"].values()
@@ -180,7 +188,9 @@ def test_metadata_of_fairscale_0_3(three, tmp_path):
 
 
 def test_sharding_needs_a_layout(tmp_path):
-    assert "Add the training command after --" in refusal("reshard", model(NAME), "-o", tmp_path / "x.pt", "--world-size", 2)
+    assert "Add the training command after --" in refusal(
+        "reshard", model(NAME), "-o", tmp_path / "x.pt", "--world-size", 2
+    )
     words = ["upgrade", model(NAME), "-o", tmp_path / "x.pt", "--world-size", 2, "--", *command(NAME)]
     assert "Add --ddp-backend fully_sharded" in refusal(*words)
     assert "unrecognized arguments: --no-such-flag" in refusal(*words, "--no-such-flag")
@@ -197,7 +207,15 @@ def test_a_recorded_layout_follows_a_new_vocabulary(three, tmp_path):
 def test_torchrun_ranks_write_the_same_shards(three, tmp_path):
     arguments = ["reshard", str(three / "x.pt"), "--world-size", "5", "-o"]
     tool(*arguments, tmp_path / "alone" / "y.pt")
-    words = ["torchrun", "--standalone", "--nproc_per_node=2", "-m", "fairseq_ckpt_upgrade", *arguments, str(tmp_path / "both" / "y.pt")]
+    words = [
+        "torchrun",
+        "--standalone",
+        "--nproc_per_node=2",
+        "-m",
+        "fairseq_ckpt_upgrade",
+        *arguments,
+        str(tmp_path / "both" / "y.pt"),
+    ]
     done = subprocess.run(words, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.count("\nwrote ") == 1

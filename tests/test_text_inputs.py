@@ -53,7 +53,16 @@ def test_a_typed_language_list(typed, tmp_path):
 def test_rows_are_numbered_as_fairseq_numbers_them(tmp_path):
     text = WORDS + "two words 3\n\u2028 1\na\x85b 2\n\xa0 1\nw03 9 #fairseq:overwrite\n# 4\nmadeupword0000 0\n"
     (tmp_path / "dict.txt").write_text(text, encoding="utf-8")
-    tool("upgrade", model("mbart_like"), "--to-dict", tmp_path / "dict.txt", "--new-rows", "mean", "-o", tmp_path / "x.pt")
+    tool(
+        "upgrade",
+        model("mbart_like"),
+        "--to-dict",
+        tmp_path / "dict.txt",
+        "--new-rows",
+        "mean",
+        "-o",
+        tmp_path / "x.pt",
+    )
     assert open_checkpoint(tmp_path / "x.pt").symbols()[:-26] == Dictionary.load(str(tmp_path / "dict.txt")).symbols
 
 

@@ -14,7 +14,16 @@ from support.legacy import CC25, FSDP, MBART, SHARDED, finetuning, model
 from support.processes import launch, run
 
 PRETRAINED = ["--finetune-from-model", model("mbart_like")]
-MAIN_JOB = [*FSDP, "--checkpoint-activations", "--fp16", "--no-reshard-after-forward", "--update-freq", 2, "--dropout", 0.3]
+MAIN_JOB = [
+    *FSDP,
+    "--checkpoint-activations",
+    "--fp16",
+    "--no-reshard-after-forward",
+    "--update-freq",
+    2,
+    "--dropout",
+    0.3,
+]
 MAIN_JOB += ["--attention-dropout", 0.1, "--fp16-init-scale", 8]
 
 
@@ -42,7 +51,9 @@ def test_every_rank_takes_updates_with_either_launcher(launcher, data, tmp_path)
     for rank in range(2):
         shard = training.read(tmp_path / "checkpoints" / f"checkpoint_last-shard{rank}.pt")
         assert shard["optimizer_history"][-1]["num_updates"] == 3
-        assert all(entry["step"] == 3 and entry["exp_avg"].any() for entry in shard["last_optimizer_state"]["state"].values())
+        assert all(
+            entry["step"] == 3 and entry["exp_avg"].any() for entry in shard["last_optimizer_state"]["state"].values()
+        )
 
 
 def test_the_same_command_restarts_from_its_save_and_moves_no_row(data, tmp_path):
@@ -94,7 +105,9 @@ def _killed_while_saving(words, victim):
     original, calls = getattr(owner, name), []
 
     def dying(first, second, *rest, **keywords):
-        if os.environ["RANK"] == "1" and ("checkpoint_last" + "-" * (victim == "rename")) in str(getattr(second, "name", second)):
+        if os.environ["RANK"] == "1" and ("checkpoint_last" + "-" * (victim == "rename")) in str(
+            getattr(second, "name", second)
+        ):
             calls.append(second)
             if len(calls) == 2:
                 if victim == "write":
@@ -111,7 +124,17 @@ def _killed_while_saving(words, victim):
 
 @pytest.mark.parametrize(("victim", "resumed_at"), [("write", 2), ("rename", 4)])
 def test_a_job_killed_while_saving_continues_on_another_rank_count(victim, resumed_at, data, tmp_path):
-    flags = [*PRETRAINED, *SHARDED, "--max-update", 6, "--no-epoch-checkpoints", "--save-interval-updates", 2, "--update-freq", 3]
+    flags = [
+        *PRETRAINED,
+        *SHARDED,
+        "--max-update",
+        6,
+        "--no-epoch-checkpoints",
+        "--save-interval-updates",
+        2,
+        "--update-freq",
+        3,
+    ]
     words = [*finetuning(data), *PLUGIN, "--save-dir", tmp_path, "--disable-validation", "--max-tokens", 40, *flags]
     kill = [str(word) for word in words]
     if victim == "write":  # an interval's save is written under its own name first
@@ -143,27 +166,71 @@ def test_generate_validate_and_interactive_take_a_legacy_file(data, tmp_path):
     task = [*legacy.multilingual_task(), "-s", "en_XX", "-t", "es_XX", "--cpu", *PLUGIN]
     source = MBART / "text" / "valid.en_XX-es_XX.en_XX"
     assert hypotheses(fairseq("interactive", data, "--path", model("mbart_like"), *task, "--input", source)) == TARGETS
-    tool("upgrade", model("mbart_like"), "-o", tmp_path / "new.pt", "--weights-only", "--", *finetuning(data, pairs="en_XX-es_XX"))
-    output = fairseq("validate", data, "--path", tmp_path / "new.pt", *task, "--max-tokens", 400, "--log-format", "json")
+    tool(
+        "upgrade",
+        model("mbart_like"),
+        "-o",
+        tmp_path / "new.pt",
+        "--weights-only",
+        "--",
+        *finetuning(data, pairs="en_XX-es_XX"),
+    )
+    output = fairseq(
+        "validate", data, "--path", tmp_path / "new.pt", *task, "--max-tokens", 400, "--log-format", "json"
+    )
     assert "decode from" in output
     assert len(training.logged(output, "valid_loss", "valid")) == 1
 
 
 def test_eval_lm_takes_a_legacy_file(tmp_path):
     folder = legacy.DATA / "transformer_lm_080"
-    fairseq("preprocess", "--only-source", "--srcdict", folder / "dict.txt", "--testpref", folder / "text/valid.txt", "--destdir", tmp_path)
-    words = [tmp_path, "--path", folder / "model.pt", "--cpu", "--sample-break-mode", "eos", "--tokens-per-sample", 64, "--batch-size", 16]
+    fairseq(
+        "preprocess",
+        "--only-source",
+        "--srcdict",
+        folder / "dict.txt",
+        "--testpref",
+        folder / "text/valid.txt",
+        "--destdir",
+        tmp_path,
+    )
+    words = [
+        tmp_path,
+        "--path",
+        folder / "model.pt",
+        "--cpu",
+        "--sample-break-mode",
+        "eos",
+        "--tokens-per-sample",
+        64,
+        "--batch-size",
+        16,
+    ]
     stored = legacy.facts("transformer_lm_080")["next_step"]
     loss = float(fairseq("eval_lm", *words, *PLUGIN).rpartition("Loss (base 2): ")[2].partition(",")[0])
     assert loss == pytest.approx(stored["loss_sum"] / stored["sample_size"] / 0.693, abs=0.3)
 
 
 def test_decoding_with_the_wrong_task_is_refused_with_the_stored_flags(data):
-    words = [data, "--path", model("mbart_like"), "-s", "en_XX", "-t", "es_XX", "--gen-subset", "valid", "--cpu", *PLUGIN]
+    words = [
+        data,
+        "--path",
+        model("mbart_like"),
+        "-s",
+        "en_XX",
+        "-t",
+        "es_XX",
+        "--gen-subset",
+        "valid",
+        "--cpu",
+        *PLUGIN,
+    ]
     output = fairseq("generate", *words, status=2)
     assert "its output would be nonsense" in output
     assert f"--langs {','.join(CC25)}" in output
-    assert "never invents" in generate(data, model("mbart_like"), *PLUGIN, "--langs", ",".join([*CC25, "pt_XX"]), status=2)
+    assert "never invents" in generate(
+        data, model("mbart_like"), *PLUGIN, "--langs", ",".join([*CC25, "pt_XX"]), status=2
+    )
 
 
 def test_hydra_takes_our_options(tmp_path):
@@ -173,7 +240,12 @@ def test_hydra_takes_our_options(tmp_path):
     settings = {
         "common": {"cpu": True, "user_dir": "fairseq_ckpt_upgrade"},
         "task": {"_name": "language_modeling", "data": str(tmp_path / "data"), "tokens_per_sample": 64},
-        "model": {"_name": "transformer_lm", "decoder_layers": 3, "decoder_attention_heads": 4, "decoder_ffn_embed_dim": 48},
+        "model": {
+            "_name": "transformer_lm",
+            "decoder_layers": 3,
+            "decoder_attention_heads": 4,
+            "decoder_ffn_embed_dim": 48,
+        },
         "criterion": {"_name": "cross_entropy"},
         "optimizer": {"_name": "adam"},
         "lr_scheduler": {"_name": "fixed"},
@@ -181,7 +253,9 @@ def test_hydra_takes_our_options(tmp_path):
         "dataset": {"batch_size": 4, "num_workers": 0},
         "checkpoint": {"finetune_from_model": str(folder / "model.pt")},
     }
-    settings["model"].update(decoder_embed_dim=32, decoder_input_dim=32, decoder_output_dim=32, decoder_normalize_before=True)
+    settings["model"].update(
+        decoder_embed_dim=32, decoder_input_dim=32, decoder_output_dim=32, decoder_normalize_before=True
+    )
     (tmp_path / "lm.yaml").write_text("# @package _group_\n" + json.dumps(settings))
     options = ["+upgrade.allow_new=decoder.layers.2.*", f"+upgrade.report={tmp_path}/report.json"]
     words = ["fairseq-hydra-train", "--config-dir", str(tmp_path), "--config-name", "lm", *options]
@@ -216,13 +290,18 @@ def test_shards_on_separate_disks_load_on_fewer_files_than_ranks(tmp_path):
         if rank:
             shutil.move(tmp_path / f"x-shard{rank - 1}.pt", folder)
     scattered = run(_in_own_folder, [*words, "--restore-file", "x.pt"], folders, ranks=3)
-    training.assert_same(scattered, run(_in_own_folder, [*words, "--restore-file", model("mbart_like")], folders, ranks=3))
+    training.assert_same(
+        scattered, run(_in_own_folder, [*words, "--restore-file", model("mbart_like")], folders, ranks=3)
+    )
 
 
 def test_damage_that_one_rank_finds_ends_all_with_its_reason(data, tmp_path):
     tool("upgrade", model("mbart_like"), "-o", tmp_path / "model.pt", "--weights-only")
     content = bytearray((tmp_path / "model.pt").read_bytes())
-    content[content.index(training.read(tmp_path / "model.pt")["model"]["decoder.layers.1.fc2.weight"].numpy().tobytes()) + 4000] ^= 1
+    content[
+        content.index(training.read(tmp_path / "model.pt")["model"]["decoder.layers.1.fc2.weight"].numpy().tobytes())
+        + 4000
+    ] ^= 1
     (tmp_path / "model.pt").write_bytes(content)
     output = train(data, tmp_path / "saves", *FSDP, "--finetune-from-model", tmp_path / "model.pt", status=2)
     assert output.count("the checksum of") == 1

@@ -36,7 +36,9 @@ def test_safetensors_there_and_back(limit, tmp_path, monkeypatch):
     tool("upgrade", tmp_path / "out", "-o", tmp_path / "back.pt")
     assert (tmp_path / "back.pt").read_bytes() == (tmp_path / "direct.pt").read_bytes()
     if limit:
-        part = json.loads((tmp_path / "out" / "model.safetensors.index.json").read_text())["weight_map"]["decoder.layer_norm.bias"]
+        part = json.loads((tmp_path / "out" / "model.safetensors.index.json").read_text())["weight_map"][
+            "decoder.layer_norm.bias"
+        ]
         os.remove(tmp_path / "out" / part)
         assert f"it lists {part}, which is not in the folder" in refusal("inspect", tmp_path / "out")
 
@@ -48,7 +50,11 @@ def test_a_missing_extra_gives_the_install_line(module, form, tmp_path, monkeypa
 
 
 def loaded(folder):
-    kind = transformers.AutoModelForMaskedLM if "roberta" in (folder / "config.json").read_text() else transformers.AutoModelForSeq2SeqLM
+    kind = (
+        transformers.AutoModelForMaskedLM
+        if "roberta" in (folder / "config.json").read_text()
+        else transformers.AutoModelForSeq2SeqLM
+    )
     built, info = kind.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
     assert not any(info.values()), info
     return built
@@ -63,7 +69,10 @@ def test_exported_models_give_the_old_logits(name, tmp_path):
         decoder = {} if name == "roberta_080" else {"decoder_input_ids": torch.tensor(previous[previous != 1])[None]}
         with torch.no_grad():
             logits = built(input_ids=torch.tensor(source[source != 1])[None], **decoder).logits[0].numpy()
-        assert np.abs(logits - reference["logits"][row][previous != 1])[reference["compare"][row][previous != 1]].max() < 1e-3
+        assert (
+            np.abs(logits - reference["logits"][row][previous != 1])[reference["compare"][row][previous != 1]].max()
+            < 1e-3
+        )
     assert tool("diff", model(name), tmp_path / "out", "--weights-only") == "no difference\n"
 
 
@@ -79,8 +88,8 @@ def spelled(tmp_path_factory):
     for kind in ("unigram", "bpe"):
         with open(folder / f"{kind}.model", "wb") as output:
             sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=iter(text), model_writer=output, model_type=kind, vocab_size=400, hard_vocab_limit=False,
-                split_by_number=False, minloglevel=2,
+                sentence_iterator=iter(text), model_writer=output, model_type=kind, vocab_size=400,
+                hard_vocab_limit=False, split_by_number=False, minloglevel=2,
             )  # fmt: skip
     proto = sentencepiece_model_pb2.ModelProto.FromString((folder / "unigram.model").read_bytes())
     for word in sorted({f"▁w{n:02d}" for n in range(50)} - {piece.piece for piece in proto.pieces}):
@@ -91,14 +100,24 @@ def spelled(tmp_path_factory):
 
 PLACEMENTS = {
     "MBartTokenizer": ["--task", "translation_from_pretrained_bart"],
-    "MBart50Tokenizer": ["--task", "translation_multi_simple_epoch", "--encoder-langtok", "src", "--decoder-langtok", "--lang-pairs", "en_XX-es_XX"],
+    "MBart50Tokenizer": [
+        "--task",
+        "translation_multi_simple_epoch",
+        "--encoder-langtok",
+        "src",
+        "--decoder-langtok",
+        "--lang-pairs",
+        "en_XX-es_XX",
+    ],
 }
 
 
 @pytest.mark.parametrize("class_name", PLACEMENTS)
 def test_raw_text_gives_fairseq_generates_translation(class_name, spelled, data, tmp_path):
     task = [*PLACEMENTS[class_name], "-s", "en_XX", "-t", "es_XX", "--langs", ",".join(CC25[::-1])]
-    expected = hypotheses(fairseq("generate", data, "--path", model("mbart_like"), *task, "--gen-subset", "valid", "--cpu", *PLUGIN))
+    expected = hypotheses(
+        fairseq("generate", data, "--path", model("mbart_like"), *task, "--gen-subset", "valid", "--cpu", *PLUGIN)
+    )
     words = [spelled, "--arch", "mbart_large", *legacy.PRE_NORM, *legacy.dimensions(), *task, "--batch-size", 1]
     flags = ["--to", "transformers", "--sentencepiece-model", spelled / "unigram.model"]
     tool("export", spelled / "model.pt", "-o", tmp_path / "out", *flags, "--", *words)
@@ -114,25 +133,53 @@ def test_m2m_and_nllb_tokenizers_give_fairseqs_ids_and_come_back(family, class_n
     pieces, codes = sentencepiece.SentencePieceProcessor(str(spelled / "bpe.model")), made_up.languages(family)
     words = [pieces.id_to_piece(index) for index in range(3, len(pieces))][::-1]
     made_up.write_dictionary(tmp_path / "dict.txt", words)
-    settings = {"encoder_langtok": "src", "decoder_langtok": True, "langs": codes, "lang_pairs": f"{codes[2]}-{codes[7]}"}
-    path = made_up.numbered(tmp_path, "transformer_090_sgd", 4 + len(words) + len(codes), task="translation_multi_simple_epoch", **settings)
+    settings = {
+        "encoder_langtok": "src",
+        "decoder_langtok": True,
+        "langs": codes,
+        "lang_pairs": f"{codes[2]}-{codes[7]}",
+    }
+    path = made_up.numbered(
+        tmp_path, "transformer_090_sgd", 4 + len(words) + len(codes), task="translation_multi_simple_epoch", **settings
+    )
     tool("export", path, "-o", tmp_path / "out", "--to", "transformers", "--sentencepiece-model", spelled / "bpe.model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert type(tokenizer).__name__ == class_name
     text = "w07 w49 w777"
-    assert tokenizer(text).input_ids == [4 + len(words) + 2, *(4 + words.index(p) for p in pieces.encode(text, out_type=str)), 2]
+    assert tokenizer(text).input_ids == [
+        4 + len(words) + 2,
+        *(4 + words.index(p) for p in pieces.encode(text, out_type=str)),
+        2,
+    ]
     built = loaded(tmp_path / "out")
     assert built.generation_config.forced_bos_token_id == 4 + len(words) + 7
     for saved in (built, tokenizer):  # without our record
         saved.save_pretrained(tmp_path / "theirs")
     tool("upgrade", tmp_path / "theirs", "-o", tmp_path / "back" / "model.pt")
-    back = made_up.origins(run(training.decoded, tmp_path / "back" / "model.pt", data=str(tmp_path / "back"), patches="stock"))
-    assert back == {s: row for row, s in enumerate(["<s>", "<pad>", "</s>", "<unk>", *words, *(f"__{code}__" for code in codes)])}
+    back = made_up.origins(
+        run(training.decoded, tmp_path / "back" / "model.pt", data=str(tmp_path / "back"), patches="stock")
+    )
+    assert back == {
+        s: row for row, s in enumerate(["<s>", "<pad>", "</s>", "<unk>", *words, *(f"__{code}__" for code in codes)])
+    }
 
 
-SIZES = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 12, "decoder_ffn_dim": 20, "max_position_embeddings": 30}
+SIZES = {
+    "d_model": 16,
+    "encoder_layers": 1,
+    "decoder_layers": 2,
+    "encoder_ffn_dim": 12,
+    "decoder_ffn_dim": 20,
+    "max_position_embeddings": 30,
+}
 SIZES.update(encoder_attention_heads=2, decoder_attention_heads=4, init_std=0.5)
-ROBERTA = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 12, "layer_norm_eps": 1e-5}
+ROBERTA = {
+    "hidden_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "intermediate_size": 12,
+    "layer_norm_eps": 1e-5,
+}
 CONFIGS = {
     "bart": {**SIZES, "activation_function": "gelu_new"},
     "mbart": {**SIZES, "scale_embedding": True, "activation_function": "relu"},
@@ -144,9 +191,21 @@ CONFIGS = {
 def random_model(kind, folder, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, vocab_size=24, **{**CONFIGS[kind], **changes})
-    built = (transformers.AutoModelForMaskedLM if "roberta" in kind else transformers.AutoModelForSeq2SeqLM).from_config(config).eval()
+    built = (
+        (transformers.AutoModelForMaskedLM if "roberta" in kind else transformers.AutoModelForSeq2SeqLM)
+        .from_config(config)
+        .eval()
+    )
     built.save_pretrained(folder)
-    tokens = ["<s>", "<pad>", "</s>", "<unk>", *(f"t{n}" for n in range(17)), *(["en_XX", "ro_RO"] if kind == "mbart" else ["x", "y"]), "<mask>"]
+    tokens = [
+        "<s>",
+        "<pad>",
+        "</s>",
+        "<unk>",
+        *(f"t{n}" for n in range(17)),
+        *(["en_XX", "ro_RO"] if kind == "mbart" else ["x", "y"]),
+        "<mask>",
+    ]
     (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [[token, 0.0] for token in tokens]}}))
     return built
 
@@ -155,9 +214,15 @@ def random_model(kind, folder, **changes):
 def test_a_model_made_by_transformers_runs_in_stock_fairseq_and_returns(kind, tmp_path):
     built = random_model(kind, tmp_path / "theirs")
     source, previous = np.array([[0, 5, 9, 20, 2]]), np.array([[2, 7, 21, 6]])
-    arrays = {"src_tokens": source, "src_lengths": np.array([5]), **({} if "roberta" in kind else {"prev_output_tokens": previous})}
+    arrays = {
+        "src_tokens": source,
+        "src_lengths": np.array([5]),
+        **({} if "roberta" in kind else {"prev_output_tokens": previous}),
+    }
     with torch.no_grad():
-        expected = built(torch.tensor(source), **({} if "roberta" in kind else {"decoder_input_ids": torch.tensor(previous)})).logits
+        expected = built(
+            torch.tensor(source), **({} if "roberta" in kind else {"decoder_input_ids": torch.tensor(previous)})
+        ).logits
     tool("upgrade", tmp_path / "theirs", "-o", tmp_path / "ours" / "model.pt")
     result = run(training.decoded, tmp_path / "ours" / "model.pt", arrays, data=str(tmp_path / "ours"), patches="stock")
     assert np.abs(result["logits"] - expected.numpy()).max() < 1e-4

@@ -18,6 +18,8 @@ import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from support import legacy, made_up, training
 from support.commands import refusal, tool
 from support.legacy import model
@@ -65,8 +67,17 @@ def test_dcps_metadata_is_not_run(tmp_path):
 
 def test_a_pickled_omegaconf_and_odd_views_are_read(tmp_path):
     base = torch.arange(24.0).view(4, 6)
-    views = {"t": base.t(), "s": base[1:3, ::2], "e": base[0].expand(2, 6), "p": torch.nn.Parameter(base[2]), "b": base.bfloat16(), "z": base[:0]}
-    torch.save({"model": views, "cfg": OmegaConf.create({"model": {"_name": "mine", "sizes": [1, 2]}})}, tmp_path / "x.pt")
+    views = {
+        "t": base.t(),
+        "s": base[1:3, ::2],
+        "e": base[0].expand(2, 6),
+        "p": torch.nn.Parameter(base[2]),
+        "b": base.bfloat16(),
+        "z": base[:0],
+    }
+    torch.save(
+        {"model": views, "cfg": OmegaConf.create({"model": {"_name": "mine", "sizes": [1, 2]}})}, tmp_path / "x.pt"
+    )
     opened = open_checkpoint(tmp_path / "x.pt")
     training.assert_same(dict(opened), views)
     assert (opened.settings["arch"], opened.settings["sizes"]) == ("mine", [1, 2])
@@ -145,8 +156,12 @@ def test_verify_finds_values_that_are_not_finite_and_broken_ties(tmp_path):
 
 
 def test_dtypes_round_as_torch_does_and_float16_refuses_overflow(tmp_path):
-    path = made_up.edited(tmp_path / "model.pt", ZIP, lambda content: content["model"]["decoder.layers.1.fc2.bias"].fill_(7e4))
-    assert "decoder.layers.1.fc2.bias has values too large for float16" in refusal("upgrade", path, "-o", tmp_path / "x.pt", "--dtype", "float16")
+    path = made_up.edited(
+        tmp_path / "model.pt", ZIP, lambda content: content["model"]["decoder.layers.1.fc2.bias"].fill_(7e4)
+    )
+    assert "decoder.layers.1.fc2.bias has values too large for float16" in refusal(
+        "upgrade", path, "-o", tmp_path / "x.pt", "--dtype", "float16"
+    )
     for source, dtype in ((path, "bfloat16"), (ZIP, "float16")):
         tool("upgrade", source, "-o", tmp_path / "x.pt", "--dtype", dtype, "--force")
         old, new = (training.learned(training.read(each)["model"]) for each in (source, tmp_path / "x.pt"))
@@ -158,7 +173,12 @@ def many_tensors():
     stored = records(stream)
     name, data = next(item for item in stored.items() if item[0].endswith(".pkl"))
     function, _, arguments = data[data.index(b"ctorch._utils") : data.rindex(b"Rq")].partition(b"q")
-    return zipped({**stored, name: b"\x80\x02](" + function + b"q\xf0" + arguments[1:] + b"q\xf1R" + b"h\xf0h\xf1R" * 60_000 + b"e."})
+    return zipped(
+        {
+            **stored,
+            name: b"\x80\x02](" + function + b"q\xf0" + arguments[1:] + b"q\xf1R" + b"h\xf0h\xf1R" * 60_000 + b"e.",
+        }
+    )
 
 
 def huge_view():
@@ -185,8 +205,13 @@ BEYOND = {
 @pytest.mark.parametrize("limit", BEYOND)
 def test_limits_refuse_in_bounded_memory(limit, tmp_path):
     (tmp_path / "model.pt").write_bytes(BEYOND[limit]())
-    script = "import resource, runpy; resource.setrlimit(resource.RLIMIT_AS, (512 << 20,) * 2); runpy.run_module('fairseq_ckpt_upgrade', run_name='__main__')"
-    done = subprocess.run([sys.executable, "-c", script, "inspect", tmp_path / "model.pt"], capture_output=True, text=True)
+    script = (
+        "import resource, runpy; resource.setrlimit(resource.RLIMIT_AS, (512 << 20,) * 2); "
+        "runpy.run_module('fairseq_ckpt_upgrade', run_name='__main__')"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, "inspect", tmp_path / "model.pt"], capture_output=True, text=True
+    )
     assert done.returncode == 2, done.stderr[-500:]
     assert "it declares more than" in done.stderr
     assert limit in done.stderr
@@ -194,7 +219,9 @@ def test_limits_refuse_in_bounded_memory(limit, tmp_path):
 
 def test_a_declared_world_size_has_a_limit(tmp_path):
     source = legacy.DATA / "stored_v1" / "run-shard0.pt"
-    made_up.edited(tmp_path / "x-shard0.pt", source, lambda c: c["fairseq_ckpt_upgrade_placement"].update(shard=[0, 10**9]))
+    made_up.edited(
+        tmp_path / "x-shard0.pt", source, lambda c: c["fairseq_ckpt_upgrade_placement"].update(shard=[0, 10**9])
+    )
     assert "more than 16,384 shards" in refusal("inspect", tmp_path / "x.pt")
 
 
@@ -208,9 +235,16 @@ def test_stored_text_stays_text(tmp_path):
     path = made_up.edited(tmp_path / "model.pt", ZIP, spoil)
     (tmp_path / "dict.txt").write_bytes(ZIP.with_name("dict.src.txt").read_bytes())
     flags = tool("inspect", path, "--flags")
-    printed = [flags, tool("inspect", path), tool("inspect", path, "--json"), tool("diff", ZIP, path, "--weights-only", status=1)]
+    printed = [
+        flags,
+        tool("inspect", path),
+        tool("inspect", path, "--json"),
+        tool("diff", ZIP, path, "--weights-only", status=1),
+    ]
     assert not any("\x1b" in text or "\nnext" in text for text in printed)
-    echoed = subprocess.run(["sh", "-c", f"printf '%s\\n' {flags}"], cwd=tmp_path, capture_output=True, text=True).stdout
+    echoed = subprocess.run(
+        ["sh", "-c", f"printf '%s\\n' {flags}"], cwd=tmp_path, capture_output=True, text=True
+    ).stdout
     assert echoed.splitlines() == shlex.split(flags)
     assert "--arch=--help" in flags
     assert json.loads(printed[2])["architecture"] == "--help"
@@ -221,3 +255,12 @@ def test_stored_text_stays_text(tmp_path):
 @pytest.mark.parametrize("form", fuzzing.FORMS)
 def test_a_short_seeded_fuzz(form):
     assert list(fuzzing.findings(form, range(25))) == []
+
+
+@pytest.mark.parametrize(("key", "value"), [("position", [0, 3]), ("provenance", 0)])
+def test_a_spoiled_record_is_refused(key, value, tmp_path):
+    source = legacy.DATA / "stored_v1" / "safetensors" / "model.safetensors"
+    record = dict(json.loads(safe_open(source, "pt").metadata()["fairseq_ckpt_upgrade"])["dict"])
+    text = json.dumps({"dict": list({**record, key: value}.items())})
+    save_file(load_file(source), tmp_path / "x.safetensors", {"fairseq_ckpt_upgrade": text})
+    assert "it is damaged" in refusal("upgrade", tmp_path / "x.safetensors", "-o", tmp_path / "x.pt")

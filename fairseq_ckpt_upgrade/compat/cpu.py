@@ -73,7 +73,6 @@ def prepare_fairscale() -> None:
     fsdp.enable_nccl_base_collectives = bucketer.enable_nccl_base_collectives = False
     bucketer.dist = Overlay(dist, reduce_scatter=_reduce_scatter)
 
-
     @wrap(fsdp.FullyShardedDataParallel, "_gather_optim_state", ["self"])
     def gather_into_copies(original: Any, *arguments: Any) -> Any:
         """It gathers every moment into one buffer, and counts on `.cpu()` to make a copy."""

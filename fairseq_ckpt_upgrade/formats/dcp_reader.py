@@ -127,7 +127,8 @@ def _optimizer(folder: _Folder, checkpoint: Checkpoint) -> OptimizerState | None
             (entries if match[1] == "state" else groups).setdefault(match[2], {})[match[3]] = folder.value(key)
     if strangers := [name for name in entries if name not in checkpoint.weights]:
         checkpoint.warnings.append(
-            f"The optimizer state was left out: it is for {strangers[0]}, which is no tensor's name. Save it with get_state_dict."
+            f"The optimizer state was left out: it is for {strangers[0]}, which is no tensor's name. Save it with "
+            "get_state_dict."
         )
         return None
     entries = {name: plain_entry(entry) for name, entry in entries.items()}

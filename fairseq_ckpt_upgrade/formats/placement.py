@@ -47,7 +47,14 @@ class Placement:
             )
             for holder in data["optimizer_parameters"]
         ]
-        return cls(_pair(data["shard"]), holders, data["optimizer_by_name"], _pair(data["position"]))
+        return cls(_pair(data["shard"]), holders, data["optimizer_by_name"], read_position(data["position"]))
+
+
+def read_position(data: Any) -> tuple[int, int] | None:
+    position = _pair(data)
+    if position is not None and (position[0] < 1 or position[1] < 0):
+        raise ValueError("its recorded position in the data is not valid")
+    return position
 
 
 def _pair(data: Any) -> tuple[int, int] | None:

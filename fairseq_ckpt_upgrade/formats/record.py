@@ -16,6 +16,7 @@ from ..checkpoint.tensors import LazyTensor, Literal
 from ..checkpoint.ties import likely_copies, regrouped, shared_storage
 from . import limits
 from .envelope import todays_envelope
+from .placement import read_position
 
 KEY = provenance.KEY
 
@@ -99,8 +100,8 @@ def complete(checkpoint: Checkpoint, text: str | None) -> Checkpoint:
         content = parse_json(text, object_hook=_decode)
         provenance.check_version(content)
         envelope, checkpoint.attachments = content["envelope"], dict(content["attachments"])
-        checkpoint.position = content["position"] and (int(content["position"][0]), int(content["position"][1]))
-        checkpoint.provenance = content["provenance"] and Provenance.from_data(content["provenance"])
+        checkpoint.position = read_position(content["position"])
+        checkpoint.provenance = None if content["provenance"] is None else Provenance.from_data(content["provenance"])
         for alias, name in checkpoint.provenance.ties.items() if checkpoint.provenance else ():
             if name in weights:
                 weights.setdefault(alias, weights[name])

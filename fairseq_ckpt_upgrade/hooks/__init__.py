@@ -95,6 +95,7 @@ def register_upgrade_hook(function: Hook | None = None, *, name: str | None = No
     if name is None:
         name = f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', type(function).__name__)}"
         if "<" in name or not hasattr(function, "__qualname__"):  # lambdas and closures share their names
-            name += f"#{next((i for i, hook in enumerate(REGISTERED.values()) if hook.function is function), len(REGISTERED))}"
+            functions = [hook.function for hook in REGISTERED.values()]
+            name += f"#{[*functions, function].index(function)}"
     REGISTERED[name] = Registered(function, scope)
     return function

@@ -7,9 +7,9 @@ neighbours that prove a transformer, and leaves alone what the model at hand has
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Iterator
 
 from ..checkpoint.duplicates import copied_from
 from ..checkpoint.tensors import LazyTensor, Weights

@@ -88,7 +88,12 @@ class Deferred(torch.Tensor):
     @staticmethod
     def __new__(cls, storage: _Storage, like: torch.Tensor) -> Deferred:
         tensor = torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, strides=like.stride(), storage_offset=like.storage_offset(), dtype=like.dtype, device=torch.device("cpu")
+            cls,
+            like.shape,
+            strides=like.stride(),
+            storage_offset=like.storage_offset(),
+            dtype=like.dtype,
+            device=torch.device("cpu"),
         )
         tensor.storage_of = storage
         return tensor

@@ -152,7 +152,8 @@ class Twin:
             else:
                 fix = "Build the model as that method would leave it."
             raise UpgradeError(
-                f"the model's own upgrade method adds or removes {fold(differing)}, which a sharded model can't follow. {fix}"
+                f"the model's own upgrade method adds or removes {fold(differing)}, which a sharded model can't "
+                f"follow. {fix}"
             )
         if differing:
             self.target.tensors = {name: spec if name in differing else old[name] for name, spec in saved.items()}

@@ -130,7 +130,9 @@ def change_dtype(plan: Plan, dtype: str) -> None:
     change = functools.lru_cache(maxsize=None)(cast)
     ties = plan.result.ties
     plan.result.weights = {
-        name: change(tensor, dtype, ties.get(name, name)) if is_float(tensor.dtype) and not is_bookkeeping(name) else tensor
+        name: change(tensor, dtype, ties.get(name, name))
+        if is_float(tensor.dtype) and not is_bookkeeping(name)
+        else tensor
         for name, tensor in plan.result.weights.items()
     }
 

@@ -78,18 +78,21 @@ def _transformers(plan: Plan, sentencepiece_model: str | None) -> _Files:
         require_words(vocabulary)
         if class_name is None or vocabulary is None:
             raise UpgradeError(
-                f"no tokenizer of transformers places tokens as its task does ({settings.get('task')}, --encoder-langtok "
+                f"no tokenizer of transformers places tokens as its task does ({settings.get('task')}, "
+                "--encoder-langtok "
                 f"{settings.get('encoder_langtok')}). Leave out --sentencepiece-model."
             )
         built = tokenizer.Tokenizer(sentencepiece_model, class_name, vocabulary, settings)
         class_name, parts = built.class_name, [built.write]
         if built.unused_pieces:
             report.notes.append(
-                f"{built.unused_pieces} of the SentencePiece model's pieces have no row. The tokenizer spells them with others."
+                f"{built.unused_pieces} of the SentencePiece model's pieces have no row. The tokenizer spells them "
+                "with others."
             )
     elif class_name and vocabulary and vocabulary.languages:
         report.notes.append(
-            "No tokenizer was written. A published one fits only if the vocabulary is unchanged: pass --sentencepiece-model."
+            "No tokenizer was written. A published one fits only if the vocabulary is unchanged: pass "
+            "--sentencepiece-model."
         )
     documents[huggingface.CONFIG].update({"tokenizer_class": class_name} if class_name else {})
     if "roberta" not in kind:

@@ -112,7 +112,8 @@ def _by_corpus(
     share = sum(counts[symbol] for symbol in everywhere_unknown) / sum(counts.values())
     if share > _MOST_UNKNOWN:
         plan.report.warnings.append(
-            f"{share:.0%} of the corpus's tokens are not in the checkpoint's dictionary ({few(sorted(everywhere_unknown))}). "
+            f"{share:.0%} of the corpus's tokens are not in the checkpoint's dictionary "
+            f"({few(sorted(everywhere_unknown))}). "
             "Was it tokenized with the checkpoint's own SentencePiece or BPE model?"
         )
     return _folder(plan, source, output, job, corpus, counts)

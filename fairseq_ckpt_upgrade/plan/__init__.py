@@ -41,9 +41,15 @@ class Plan:
 def unconvertible(checkpoint: Checkpoint) -> str | None:
     names = checkpoint.weights
     if any(re.match(r"(en|de)coder\.model\.partitions\.|model\.partitions\.", name) for name in names):
-        return "it is a pipeline-parallel checkpoint, such as M2M-100 12B, which we don't convert. Use fairseq's --pipeline-model-parallel, or a smaller model."
+        return (
+            "it is a pipeline-parallel checkpoint, such as M2M-100 12B, which we don't convert. Use fairseq's "
+            "--pipeline-model-parallel, or a smaller model."
+        )
     if any(".moe_layer." in name for name in names) or checkpoint.settings.get("moe_expert_count"):
-        return "it is part of a mixture-of-experts model, such as NLLB-200 54B, which we don't convert. Use fairseq's nllb branch, or a dense model."
+        return (
+            "it is part of a mixture-of-experts model, such as NLLB-200 54B, which we don't convert. Use fairseq's "
+            "nllb branch, or a dense model."
+        )
     return None
 
 
@@ -155,7 +161,8 @@ def _criterion(draft: Draft, target: Target) -> Weights:
     ]:
         if draft.request.keep_optimizer:
             draft.problems.append(
-                f"the criterion has {fold(wrong)}, which the file lacks in that shape. Start it anew with {draft.request.without_optimizer}."
+                f"the criterion has {fold(wrong)}, which the file lacks in that shape. Start it anew with "
+                f"{draft.request.without_optimizer}."
             )
         draft.report.new += [f"criterion.{name}" for name in wrong]
     return {name: stored[name] for name in target.criterion if name not in wrong}

@@ -49,7 +49,7 @@ def _differing_flags(draft: Draft, target: Target, as_read: Weights) -> tuple[fl
 
 
 def fit(draft: Draft, target: Target, as_read: Weights) -> Weights:
-    """The file's tensor for each of the model's names that has one. `as_read` is the file before the model's methods."""
+    """The file's tensor for each name of the model that has one. `as_read` is from before the model's methods."""
     from ..checkpoint.arrays import largest_difference
 
     weights, options, report = draft.weights, draft.options, draft.report
@@ -73,7 +73,8 @@ def fit(draft: Draft, target: Target, as_read: Weights) -> Weights:
             continue
         elif present and skipped:
             draft.problems.append(
-                f"{options.flag('skip')} splits a tie: {few(skipped)} and {few(present)} are one parameter in the model. Skip all of them or none."
+                f"{options.flag('skip')} splits a tie: {few(skipped)} and {few(present)} are one parameter in the "
+                "model. Skip all of them or none."
             )
         elif not present:
             if not is_bookkeeping(first):
@@ -109,7 +110,8 @@ def fit(draft: Draft, target: Target, as_read: Weights) -> Weights:
     if explains:
         if any(key in _LENGTHS for key in differing):
             draft.problems.append(
-                f"the file's learned positions have another length. Build the model with that length, or pass {options.flag('resize_positions')}."
+                "the file's learned positions have another length. Build the model with that length, or pass "
+                f"{options.flag('resize_positions')}."
             )
         draft.problems.append(f"the command builds another model than the file holds: {flags.advice(differing, model)}")
     elif shapeless := {key: value for key, value in differing.items() if key in flags.SHAPELESS}:
@@ -125,7 +127,8 @@ def fit(draft: Draft, target: Target, as_read: Weights) -> Weights:
         )
         draft.problems.append(
             f"{len(misshapen)} tensors have other shapes: {first} is {list(weights[first].shape)} in the file "
-            f"and {list(target.tensors[first].shape)} in the model{'; also ' + fold(misshapen[1:], 2) if misshapen[1:] else ''}.{fix}"
+            f"and {list(target.tensors[first].shape)} in the "
+            f"model{'; also ' + fold(misshapen[1:], 2) if misshapen[1:] else ''}.{fix}"
         )
     if untied:
         draft.problems.append(
@@ -133,12 +136,14 @@ def fit(draft: Draft, target: Target, as_read: Weights) -> Weights:
         )
     if missing:
         draft.problems.append(
-            f"the file lacks {fold(missing, 4)}. If they are meant to be new, pass {options.flag('allow_new')} {_globs(missing, [*fitted, *misshapen, *draft.explained])}"
+            f"the file lacks {fold(missing, 4)}. If they are meant to be new, pass {options.flag('allow_new')} "
+            f"{_globs(missing, [*fitted, *misshapen, *draft.explained])}"
         )
     if unused:
         kept = [name for name in weights if name in target.tensors]
         draft.problems.append(
-            f"the model has no place for {fold(unused, 4)}. To leave them out, pass {options.flag('allow_unused')} {_globs(unused, kept)}"
+            f"the model has no place for {fold(unused, 4)}. To leave them out, pass {options.flag('allow_unused')} "
+            f"{_globs(unused, kept)}"
         )
     return {name: fitted[name] for name in target.tensors if name in fitted}
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Mapping
-from typing import Any, Dict
+from typing import Any, Dict, Mapping
 
 from ..checkpoint.repair import todays_architecture, todays_task
 from ..checkpoint.symbols import Vocabulary

@@ -44,7 +44,8 @@ def _check_decodable(draft: Draft, rows: RowMap) -> None:
         raise UpgradeError(f"the file has no row for {few(invented)}, and decoding never invents one. {advice}")
     if rows.source.languages and not rows.target.languages and set(rows.source.languages) <= set(rows.dropped):
         raise UpgradeError(
-            f"the file has {len(rows.source.languages)} language rows and this task has none, so its output would be nonsense. {advice}"
+            f"the file has {len(rows.source.languages)} language rows and this task has none, so its output would be "
+            f"nonsense. {advice}"
         )
 
 
@@ -70,7 +71,8 @@ def _check_unmappable(draft: Draft) -> None:
     )
     if moved or (wanted and known and known.words and known.words != wanted.words):
         draft.problems.append(
-            "the dictionary differs from the file's, and the rows of adaptive embeddings can't be moved. Use the file's dictionary."
+            "the dictionary differs from the file's, and the rows of adaptive embeddings can't be moved. Use the "
+            "file's dictionary."
         )
 
 

@@ -117,12 +117,14 @@ def _check_kind(draft: Draft, state: OptimizerState | UnnamedState, target: Targ
         return
     if wanted.kind and stored.optimizer_kind and wanted.kind != stored.optimizer_kind:
         raise UpgradeError(
-            f"its optimizer state is {stored.optimizer_kind}'s, and this run uses {wanted.kind}. Use --optimizer {stored.optimizer_kind}."
+            f"its optimizer state is {stored.optimizer_kind}'s, and this run uses {wanted.kind}. Use --optimizer "
+            f"{stored.optimizer_kind}."
         )
     criterion = stored.history.get("criterion_name")
     if wanted.criterion_class and criterion and wanted.criterion_class != criterion:
         raise UpgradeError(
-            f"its optimizer state was gathered under {criterion}, and this run uses {wanted.criterion_class}. Use that criterion."
+            f"its optimizer state was gathered under {criterion}, and this run uses {wanted.criterion_class}. Use "
+            "that criterion."
         )
     entries = list(state.entries.values()) if isinstance(state, OptimizerState) else []
     if entries and target.settings and ("exp_avg_scale" in entries[0]) != bool(target.settings.get("fp16_adam_stats")):
@@ -205,7 +207,8 @@ def follow_optimizer(draft: Draft, weights: Weights, ties: dict[str, str]) -> Op
         else []
     )
     problems += [
-        f"the optimizer's {key} of {fold(names)} is not shaped like the parameter, so it can't be split or moved with it."
+        f"the optimizer's {key} of {fold(names)} is not shaped like the parameter, so it can't be split or moved with "
+        "it."
         for key, names in inexact.items()
     ]
     if problems:

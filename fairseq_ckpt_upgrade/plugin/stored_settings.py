@@ -57,7 +57,8 @@ def repairs(checkpoint: Checkpoint, overrides: Mapping[str, Any], task: Any) -> 
     if settings.get("task", "translation") not in TASK_REGISTRY:
         if task is None:
             raise UpgradeError(
-                f"its task is {settings['task']}, which this fairseq does not have. Pass the --user-dir that defines it.",
+                f"its task is {settings['task']}, which this fairseq does not have. Pass the --user-dir that defines "
+                "it.",
                 path=checkpoint.path,
             )
         changes["task"] = "translation"  # never set up, since the command has a task of its own

@@ -46,7 +46,10 @@ class _Ending(NamedTuple):
 
 
 class Inquiry:
-    """One side of one file, whose tensors have the upgraded `names`. `target` lends its number of words where nothing else gives the file's."""
+    """One side of one file, whose tensors have the upgraded `names`.
+
+    `target` lends its number of words where nothing else gives the file's.
+    """
 
     def __init__(
         self,
@@ -256,7 +259,12 @@ class Inquiry:
             count = self.rows - len(ending.codes) - len(tail)
             assumed = Vocabulary(count, None, self._spelled(ending.codes), tail)
             if self.target is None:
-                if ending.stands_alone and certain and count >= len(SPECIALS) and not self._given_list_is_doubted(count):
+                if (
+                    ending.stands_alone
+                    and certain
+                    and count >= len(SPECIALS)
+                    and not self._given_list_is_doubted(count)
+                ):
                     return assumed
             elif count == self.target.word_count and (ending.codes or self._no_language_hides(assumed, tail)):
                 return assumed
@@ -311,8 +319,10 @@ class Inquiry:
             names = ", ".join(family.name for family in families.FAMILIES if family.languages)
             also = "" if words else f" If its words aren't those of the new dictionary, pass {from_dict} FILE too."
             return UpgradeError(
-                f"nothing establishes which languages, if any, are among the file's {self.rows} rows, and a count proves "
-                f"nothing. Pass them in row order: {from_langs} with comma-separated codes, a file, or one of {names}.{also}"
+                f"nothing establishes which languages, if any, are among the file's {self.rows} rows, and a count "
+                "proves "
+                f"nothing. Pass them in row order: {from_langs} with comma-separated codes, a file, or one of "
+                f"{names}.{also}"
             )
         tail = known.tails[0]
         count = self.rows - len(known.codes) - len(tail)
@@ -326,6 +336,8 @@ class Inquiry:
             else "unknown"
         )
         return UpgradeError(
-            f"the file has {self.rows} rows, but its words number {have}, its languages {len(known.codes)} ({known.label}), "
-            f"and its last rows are {', '.join(tail) or 'no others'}. Pass what it was trained with: {from_dict} FILE and {from_langs} LIST."
+            f"the file has {self.rows} rows, but its words number {have}, its languages {len(known.codes)} "
+            f"({known.label}), "
+            f"and its last rows are {', '.join(tail) or 'no others'}. Pass what it was trained with: {from_dict} FILE "
+            f"and {from_langs} LIST."
         )

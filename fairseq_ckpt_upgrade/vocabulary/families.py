@@ -60,34 +60,41 @@ FAMILIES = (
     Family(
         "mbart-cc25", 250001, published.MBART_CC25, "[{}]", ((MASK,),),
         ("multilingual_denoising",), ("mbart_", "denoising_large"), _BART_KEYS,
-        "fairseq issues 4789, 2247 and 2045; examples/mbart", _MBART_START,
+        "fairseq reports #4789, #2247 and #2045; examples/mbart", _MBART_START,
     ),
     # Finetuned releases name the architecture denoising_large. Their documented command builds no <mask>.
     Family(
         "mbart-50", 250001, published.MBART_50, "[{}]", ((MASK,), ()),
         ("multilingual_denoising",), ("mbart_", "denoising_large"), _BART_KEYS,
-        "fairseq issue 3474; examples/multilingual; transformers' tokenizer", _MBART_START,
+        "fairseq reports #3474; examples/multilingual; transformers' tokenizer", _MBART_START,
     ),
     Family(
         "m2m-100", 128004, published.M2M_100, "__{}__", (_M2M_FILLERS,),
         (MULTILINGUAL,), ("transformer_wmt_en_de_big",), _PRE_NORM_KEYS,
-        "fairseq issues 4533 and 3147; transformers' tokenizer. The fillers' spelling is unconfirmed",
+        "fairseq reports #4533 and #3147; transformers' tokenizer. The fillers' spelling is unconfirmed",
     ),
     Family(
         "nllb-200", 256001, published.NLLB_200, "__{}__", (DATA_TAGS,),
         (MULTILINGUAL,), ("transformer",), _PRE_NORM_KEYS,
-        "fairseq issue 4557; its nllb branch", ("an", "▁n", "▁m"),
+        "fairseq reports #4557; its nllb branch", ("an", "▁n", "▁m"),
     ),
     # The cnn and xsum releases have no <mask>.
     Family(
         "bart-large", 50264, (), "", ((MASK,), ()),
-        ("denoising",), ("bart_",), _BART_KEYS, "fairseq issues 2804 and 3429; the transformers versions",
+        ("denoising",), ("bart_",), _BART_KEYS, "fairseq reports #2804 and #3429; the transformers versions",
     ),
-    Family("bart-base", 51200, (), "", ((MASK,),), ("denoising",), ("bart_",), _BART_KEYS, "fairseq issues 2804 and 3429"),
-    Family("roberta", 50264, (), "", ((MASK,),), ("masked_lm",), ("roberta",), _ROBERTA_KEYS, "the transformers version"),
+    Family(
+        "bart-base", 51200, (), "", ((MASK,),),
+        ("denoising",), ("bart_",), _BART_KEYS, "fairseq reports #2804 and #3429",
+    ),
+    Family(
+        "roberta", 50264, (), "", ((MASK,),),
+        ("masked_lm",), ("roberta",), _ROBERTA_KEYS, "the transformers version",
+    ),
     Family(
         "xlm-r", 250001, (), "", ((MASK,),),
-        ("multilingual_masked_lm", "masked_lm"), ("roberta", "xlm"), _ROBERTA_KEYS, "the transformers version", _MBART_START,
+        ("multilingual_masked_lm", "masked_lm"), ("roberta", "xlm"), _ROBERTA_KEYS,
+        "the transformers version", _MBART_START,
     ),
 )  # fmt: skip
 

@@ -146,7 +146,8 @@ class RowMap:
         ]
         if options.new_rows is None and len(new_words) > _MOST_NEW_WORDS * (self.target.word_count - len(SPECIALS)):
             raise UpgradeError(
-                f"{len(new_words)} of the dictionary's {self.target.word_count - len(SPECIALS)} words are new to the file "
+                f"{len(new_words)} of the dictionary's {self.target.word_count - len(SPECIALS)} words are new to the "
+                "file "
                 f"({few(new_words)}). Was the data binarized without --srcdict? Binarize it with the checkpoint's "
                 f"dictionary, or pass {options.flag('new_rows')} mean to start those words anew."
             )

@@ -51,7 +51,8 @@ def read_entries(path: str) -> list[Entry]:
             )
         if symbol != symbol.strip(" \t") and symbol.strip(" \t"):
             raise UpgradeError(
-                f"line {number} has spaces around its symbol, which fairseq would take as part of it: {line[:60]!r}. Remove them.",
+                f"line {number} has spaces around its symbol, which fairseq would take as part of it: {line[:60]!r}. "
+                "Remove them.",
                 path=path,
             )
         seen[symbol] = number

@@ -27,7 +27,9 @@ PRE_NORM = ["--encoder-normalize-before", "--decoder-normalize-before"]
 
 def dimensions(width=32, inner=44, heads=4, layers=2, positions=64):
     sizes = {"embed-dim": width, "ffn-embed-dim": inner, "attention-heads": heads, "layers": layers}
-    flags = [word for side in ("encoder", "decoder") for key, size in sizes.items() for word in (f"--{side}-{key}", size)]
+    flags = [
+        word for side in ("encoder", "decoder") for key, size in sizes.items() for word in (f"--{side}-{key}", size)
+    ]
     return [*flags, "--max-source-positions", positions, "--max-target-positions", positions]
 
 

@@ -20,7 +20,10 @@ class Attention(nn.Module):
         self.k_proj, self.v_proj, self.q_proj, self.out_proj = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
 
     def forward(self, x, memory, allowed):
-        q, k, v = (t.unflatten(-1, (-1, HEAD)).transpose(1, 2) for t in (self.q_proj(x), self.k_proj(memory), self.v_proj(memory)))
+        q, k, v = (
+            t.unflatten(-1, (-1, HEAD)).transpose(1, 2)
+            for t in (self.q_proj(x), self.k_proj(memory), self.v_proj(memory))
+        )
         return self.out_proj(F.scaled_dot_product_attention(q, k, v, allowed).transpose(1, 2).flatten(2))
 
 
@@ -45,7 +48,11 @@ class Layer(nn.Module):
         self.self_attn, self.self_attn_layer_norm = Attention(), nn.LayerNorm(WIDTH)
         if crosses:
             self.encoder_attn, self.encoder_attn_layer_norm = Attention(), nn.LayerNorm(WIDTH)
-        self.fc1, self.fc2, self.final_layer_norm = nn.Linear(WIDTH, INNER), nn.Linear(INNER, WIDTH), nn.LayerNorm(WIDTH)
+        self.fc1, self.fc2, self.final_layer_norm = (
+            nn.Linear(WIDTH, INNER),
+            nn.Linear(INNER, WIDTH),
+            nn.LayerNorm(WIDTH),
+        )
         self.adapter = Adapter() if adapted else nn.Identity()
 
     def forward(self, x, allowed, memory, memory_allowed):
@@ -65,7 +72,9 @@ class Stack(nn.Module):
 
     def forward(self, tokens, allowed, memory=None, memory_allowed=None):
         real = tokens.ne(1)
-        x = self.layernorm_embedding(self.embed_tokens(tokens) * WIDTH**0.5 + self.embed_positions(real.cumsum(1) * real + 1))
+        x = self.layernorm_embedding(
+            self.embed_tokens(tokens) * WIDTH**0.5 + self.embed_positions(real.cumsum(1) * real + 1)
+        )
         for layer in self.layers:
             x = layer(x, allowed, memory, memory_allowed)
         return self.layer_norm(x)
@@ -81,7 +90,10 @@ class Mbart(nn.Module):
 
     def forward(self, arrays):
         source, previous = torch.tensor(arrays["src_tokens"]), torch.tensor(arrays["prev_output_tokens"])
-        real, causal = source.ne(1)[:, None, None], torch.ones(previous.shape[1], previous.shape[1], dtype=torch.bool).tril()
+        real, causal = (
+            source.ne(1)[:, None, None],
+            torch.ones(previous.shape[1], previous.shape[1], dtype=torch.bool).tril(),
+        )
         return self.decoder.output_projection(self.decoder(previous, causal, self.encoder(source, real), real))
 
 
@@ -92,7 +104,10 @@ def distributed(model, shape):
         for layer in (*model.encoder.layers, *model.decoder.layers):
             if shape[1] > 1:
                 plan = {"fc1": ColwiseParallel(), "fc2": RowwiseParallel()}
-                plan.update({f"self_attn.{part}_proj": ColwiseParallel() for part in "qkv"}, **{"self_attn.out_proj": RowwiseParallel()})
+                plan.update(
+                    {f"self_attn.{part}_proj": ColwiseParallel() for part in "qkv"},
+                    **{"self_attn.out_proj": RowwiseParallel()},
+                )
                 parallelize_module(layer, mesh["tensor"], plan)
             fully_shard(layer, mesh=mesh["data"])
         fully_shard(model, mesh=mesh["data"])
@@ -118,5 +133,8 @@ def step(model, optimizer):
 
 def results(model):
     with torch.no_grad():
-        weights = {name: value.full_tensor() if hasattr(value, "full_tensor") else value for name, value in model.state_dict().items()}
+        weights = {
+            name: value.full_tensor() if hasattr(value, "full_tensor") else value
+            for name, value in model.state_dict().items()
+        }
         return {"weights": weights, "logits": model(legacy.arrays("mbart_like")).numpy()}

@@ -26,7 +26,7 @@ class Refused(Exception):
 
 def _prepare(patches):
     if patches == "plugin":
-        import fairseq_ckpt_upgrade  # noqa: F401
+        import fairseq_ckpt_upgrade
     elif patches in ("stock", "cpu"):
         os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
     if patches == "cpu":  # stock loading and saving, with only what FSDP needs to run here at all
@@ -79,7 +79,8 @@ def launch(function, arguments, keywords, ranks, patches, joins=True):
     with tempfile.TemporaryDirectory() as name:
         folder, call = Path(name), pickle.dumps((function, arguments, keywords))
         processes = [
-            _CONTEXT.Process(target=_main, args=(call, rank, ranks, patches, folder, port, joins)) for rank in range(ranks)
+            _CONTEXT.Process(target=_main, args=(call, rank, ranks, patches, folder, port, joins))
+            for rank in range(ranks)
         ]
         for process in processes:
             process.start()

@@ -14,7 +14,9 @@ from fairseq.trainer import Trainer
 
 from support import legacy
 
-DUPLICATES = tuple(f"{name}_{kind}" for name in (".in_proj", ".out_proj", ".fc1", ".fc2") for kind in ("weight", "bias"))
+DUPLICATES = tuple(
+    f"{name}_{kind}" for name in (".in_proj", ".out_proj", ".fc1", ".fc2") for kind in ("weight", "bias")
+)
 
 
 def learned(state_dict):
@@ -48,7 +50,14 @@ class _Collector(logging.Handler):
 class Run:
     def __init__(self, words, before_wrapping=None):
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        sys.argv = ["fairseq-train", *map(str, words), "--distributed-world-size", str(self.ranks), "--distributed-rank", str(self.rank)]
+        sys.argv = [
+            "fairseq-train",
+            *map(str, words),
+            "--distributed-world-size",
+            str(self.ranks),
+            "--distributed-rank",
+            str(self.rank),
+        ]
         parser = options.get_training_parser()
         arguments = options.parse_args_and_arch(parser)
         cfg = self.cfg = dataclass_utils.convert_namespace_to_omegaconf(arguments)
@@ -115,7 +124,10 @@ class Run:
     def save(self, path):
         self.trainer.consolidate_optimizer()
         if self.trainer.should_save_checkpoint_on_current_rank:
-            extra = {"train_iterator": {"version": 2, "epoch": 1, "iterations_in_epoch": 6, "shuffle": True}, "best": 1.5}
+            extra = {
+                "train_iterator": {"version": 2, "epoch": 1, "iterations_in_epoch": 6, "shuffle": True},
+                "best": 1.5,
+            }
             self.trainer.save_checkpoint(str(path).replace(".pt", f"{self.trainer.checkpoint_suffix}.pt"), extra)
         elif self.trainer.always_call_state_dict_during_save_checkpoint:
             self.trainer.state_dict()
@@ -184,7 +196,9 @@ def assert_same(first, second, tolerance=0.0):
     assert first.keys() == second.keys()
     assert first
     for name in first:
-        torch.testing.assert_close(first[name].float(), second[name].float(), rtol=0, atol=tolerance, msg=lambda m, name=name: f"{name}: {m}")
+        torch.testing.assert_close(
+            first[name].float(), second[name].float(), rtol=0, atol=tolerance, msg=lambda m, name=name: f"{name}: {m}"
+        )
 
 
 def read(path):

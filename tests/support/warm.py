@@ -22,5 +22,7 @@ def _copy_metadata(self, memo):
 omegaconf.base.Metadata.__deepcopy__ = _copy_metadata
 torch.optim.SGD([torch.zeros(1)], lr=1)  # the first optimizer imports torch's compiler
 sys.argv = sys.argv[:1]
-convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser(), ["data", "--arch", "transformer"]))
+convert_namespace_to_omegaconf(
+    options.parse_args_and_arch(options.get_training_parser(), ["data", "--arch", "transformer"])
+)
 gc.freeze()

@@ -164,7 +164,8 @@ def to_config(checkpoint: Checkpoint, kind: str, settings: Mapping[str, Any]) ->
     for key in () if roberta else ("encoder_normalize_before", "decoder_normalize_before"):
         if bool(settings.get(key, kind != "bart")) != (kind != "bart"):
             problems.append(
-                f"transformers' {kind}, which its tensors fit best, is always {'without' if kind == 'bart' else 'with'} {flag(key)}."
+                f"transformers' {kind}, which its tensors fit best, is always "
+                f"{'without' if kind == 'bart' else 'with'} {flag(key)}."
             )
     config: dict[str, Any] = {}
     for ours, theirs in {**keys, **(_ROBERTA_DROPOUTS if roberta else _DROPOUTS)}.items():

@@ -41,7 +41,8 @@ class Tokenizer:
         known = set(self._words[len(SPECIALS) :]) & self._scores.keys()
         if 2 * len(known) < len(self._words) - len(SPECIALS):
             raise UpgradeError(
-                f"it has only {len(known)} of the checkpoint's {len(self._words)} words. Name the model that it was trained with.",
+                f"it has only {len(known)} of the checkpoint's {len(self._words)} words. Name the model that it was "
+                "trained with.",
                 path=path,
             )
         self.unused_pieces = len(self._scores.keys() - known - set(SPECIALS))
