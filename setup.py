@@ -29,7 +29,7 @@ setup(
     packages=find_packages(include=[f"{PACKAGE}*"]),
     package_data={str(PACKAGE): ["py.typed"]},
     python_requires=">=3.8",
-    install_requires=["numpy>=1.20", "tabulate>=0.8", "tqdm>=4.60"],
+    install_requires=["numpy>=1.20", "tabulate>=0.8", "tqdm>=4.60", "zlib-ng>=0.4"],
     extras_require={
         "train": ["torch>=1.13,<2.14", "fairseq==0.12.2", "fairscale>=0.4.6,<=0.4.13"],
         "dcp": ["torch>=2.5"],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import json
 import os
 import platform
@@ -271,6 +272,7 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     os.environ.update(PYTHONPATH=str(inputs.TINY.parents[1]), TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1")
+    compileall.compile_dir(inputs.TINY.parents[2] / "fairseq_ckpt_upgrade", quiet=1)  # as pip does
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     print(

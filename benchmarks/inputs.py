@@ -78,6 +78,7 @@ def _content(size: Size, with_adam: bool) -> dict[str, Any]:
     )
     vars(content["args"]).update(max_source_positions=1024, max_target_positions=1024)
     vars(content["args"]).update(decoder_input_dim=size.width, decoder_output_dim=size.width)
+    del content["extra_state"]["train_meters"]  # they would make the peers import fairseq
     state = content.pop("last_optimizer_state")
     if with_adam:
         parameters = list(dict.fromkeys(tensor for name, tensor in model.items() if not name.endswith("version")))

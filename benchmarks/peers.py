@@ -71,10 +71,10 @@ def check(source: str, output: str) -> None:
     """The output's tensors are the legacy file's, split by hand."""
     expected, path = _split(_load(source)["model"]), Path(output)
     if (path / ".metadata").exists():
-        import torch.distributed.checkpoint
+        from torch.distributed import checkpoint
 
         found = {name: torch.empty_like(tensor) for name, tensor in expected.items()}
-        torch.distributed.checkpoint.load({"model": found}, checkpoint_id=output)
+        checkpoint.load({"model": found}, checkpoint_id=output)
     elif path.is_dir():
         from safetensors.torch import load_file
 

@@ -82,7 +82,7 @@ def _keep_layer_lists_as_text() -> None:
     @wrap(options, "parse_args_and_arch", ["parser"], everywhere=True)
     def parse(original: Any, *arguments: Any, **keywords: Any) -> Any:
         parsed = original(*arguments, **keywords)
-        values = vars(parsed[0] if isinstance(parsed, tuple) else parsed)
+        values: Any = vars(parsed[0] if isinstance(parsed, tuple) else parsed)
         for key in ("encoder_layers_to_keep", "decoder_layers_to_keep"):
             if isinstance(values.get(key), list):
                 values[key] = ",".join(map(str, values[key]))

@@ -6,13 +6,17 @@ import functools
 import hashlib
 import os
 import threading
-import zlib
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any, Callable
 
 from ..checkpoint.tensors import CHUNK_BYTES, LazyTensor, Source
 from ..errors import UpgradeError
+
+try:
+    from zlib_ng.zlib_ng import crc32 as crc32
+except ImportError:  # the plugin also runs uninstalled, with only what fairseq brings
+    from zlib import crc32 as crc32
 
 _MOST_OPEN = 64
 _SAMPLE_BYTES = 64 << 10
@@ -127,7 +131,7 @@ class Region(Source):
         self.file.read_into(self.start + offset, buffer)
         checked, crc = self._checked
         if self.crc is not None and offset <= checked < offset + len(buffer):
-            self._checked = (offset + len(buffer), zlib.crc32(buffer[checked - offset :], crc))
+            self._checked = (offset + len(buffer), crc32(buffer[checked - offset :], crc))
 
     @property
     def checked(self) -> int:

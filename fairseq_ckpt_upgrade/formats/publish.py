@@ -8,19 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import io
 import json
 import os
 import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable
+from typing import Callable
 
 from ..errors import UpgradeError
 
 _STAGING_SUFFIX = ".partial"
-_WRITE_BACK_BYTES = 16 << 20
 
 # Told of each number of bytes done.
 Advance = Callable[[int], object]
@@ -28,30 +26,11 @@ Advance = Callable[[int], object]
 Part = Callable[[Path, Advance], object]
 
 
-def _write_back(descriptor: int, start: int, length: int) -> None:
-    if hasattr(os, "posix_fadvise"):  # on Linux this starts the disk without waiting for it
-        os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_DONTNEED)
-
-
-def start_writing_back(path: Path) -> None:
-    with open(path, "rb") as stream:
-        _write_back(stream.fileno(), 0, 0)
-
-
-class OutputFile(io.BufferedWriter):
+def start_writing_back(path: Path, start: int = 0, length: int = 0) -> None:
     """Starts the disk on what is written so far, so that the last sync has little left to wait for."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(io.FileIO(path, "w"))
-        self._handed_over = 0
-
-    def write(self, data: Any) -> int:
-        count = super().write(data)
-        waiting = self.tell() - self._handed_over
-        if waiting >= _WRITE_BACK_BYTES:
-            _write_back(self.fileno(), self._handed_over, waiting)
-            self._handed_over += waiting
-        return count
+    if hasattr(os, "posix_fadvise"):
+        with open(path, "rb") as stream:
+            os.posix_fadvise(stream.fileno(), start, length, os.POSIX_FADV_DONTNEED)
 
 
 def sync(path: str | Path) -> None:

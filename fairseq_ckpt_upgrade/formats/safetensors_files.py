@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import json
 import os
@@ -101,17 +100,19 @@ def read_tensors(path: str, entry: str) -> tuple[Checkpoint, str | None]:
 
 
 def _write_file(name: str, weights: Weights, metadata: dict[str, str], folder: Path, advance: Advance) -> None:
+    import numpy as np
+
     library = import_extra("safetensors", "safetensors")
     buffers, specs = [], {}
     for key, tensor in weights.items():
-        buffers.append(data := (ctypes.c_char * tensor.nbytes)())
-        memory, position = memoryview(data).cast("B") if tensor.nbytes else memoryview(b""), 0
+        buffers.append(data := np.empty(tensor.nbytes, "u1"))
+        memory, position = data.data, 0
         for chunk in tensor.chunks():
             chunk.read_into(memory[position : position + chunk.nbytes])
             position += chunk.nbytes
             advance(chunk.nbytes)
         specs[key] = library.TensorSpec(
-            dtype=tensor.dtype, shape=list(tensor.shape), data_ptr=ctypes.addressof(data), data_len=tensor.nbytes
+            dtype=tensor.dtype, shape=list(tensor.shape), data_ptr=data.ctypes.data, data_len=tensor.nbytes
         )
     try:
         library.serialize_file(specs, folder / name, metadata=metadata)

@@ -6,7 +6,6 @@ import io
 import math
 import pickle
 import struct
-import zipfile
 from argparse import Namespace
 from collections import OrderedDict
 from pathlib import Path
@@ -14,12 +13,10 @@ from typing import Any, BinaryIO, Callable, NamedTuple
 
 from ..checkpoint.dtypes import DTYPES
 from ..checkpoint.objects import Scalar, Size, StoredDictionary, Tied
-from ..checkpoint.tensors import CHUNK_BYTES, LazyTensor
-from .publish import Advance, OutputFile
+from ..checkpoint.tensors import LazyTensor, Literal
+from .publish import Advance
+from .zip_writer import write_zip
 
-_ALIGNMENT = 64
-_LOCAL_HEADER_BYTES = 30
-_ZIP64_EXTRA_BYTES = 20
 _RECORD_BYTES = 190
 _LONG_TEXT = 1024
 
@@ -107,23 +104,7 @@ class TorchArchive:
         return len(self._pickle) + sum(tensor.nbytes + _RECORD_BYTES for tensor in self.tensors)
 
     def write(self, path: Path, advance: Advance) -> None:
-        buffer = memoryview(bytearray(min(CHUNK_BYTES, self.nbytes)))
-        with OutputFile(path) as stream, zipfile.ZipFile(stream, "w") as archive:
-
-            def record(name: str) -> Any:
-                info = zipfile.ZipInfo(f"archive/{name}")
-                header = _LOCAL_HEADER_BYTES + len(info.filename) + _ZIP64_EXTRA_BYTES + 4
-                gap = -(stream.tell() + header) % _ALIGNMENT
-                info.extra = b"FB" + struct.pack("<H", gap) + bytes(gap)
-                return archive.open(info, "w", force_zip64=True)
-
-            for name, data in (("data.pkl", self._pickle), ("byteorder", b"little"), ("version", b"3\n")):
-                with record(name) as output:
-                    output.write(data)
-            advance(len(self._pickle))
-            for key, tensor in enumerate(self.tensors):
-                with record(f"data/{key}") as output:
-                    for chunk in tensor.chunks():
-                        chunk.read_into(buffer[: chunk.nbytes])
-                        output.write(buffer[: chunk.nbytes])
-                        advance(chunk.nbytes)
+        small = {"data.pkl": self._pickle, "byteorder": b"little", "version": b"3\n"}
+        records = {name: LazyTensor.over(Literal(data), "uint8", (len(data),)) for name, data in small.items()}
+        records.update({f"data/{key}": tensor for key, tensor in enumerate(self.tensors)})
+        write_zip(path, {f"archive/{name}": tensor for name, tensor in records.items()}, advance)

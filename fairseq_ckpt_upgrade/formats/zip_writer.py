@@ -1,0 +1,67 @@
+"""Lazy tensors as the aligned, uncompressed records of a zip file. One thread reads while another writes."""
+
+from __future__ import annotations
+
+import collections
+import struct
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from ..checkpoint.tensors import CHUNK_BYTES, LazyTensor
+from .files import crc32
+from .publish import Advance, start_writing_back
+
+_ALIGNMENT = 64
+_BUFFERS = 4
+_WRITE_BACK_BYTES = 16 << 20
+# Below this, handing a chunk to the other thread costs more than reading it.
+_SMALL_BYTES = 64 << 10
+
+
+def _read(chunk: LazyTensor, buffer: memoryview) -> memoryview:
+    chunk.read_into(buffer[: chunk.nbytes])
+    return buffer[: chunk.nbytes]
+
+
+def _read_ahead(chunks: Iterable[LazyTensor], pool: ThreadPoolExecutor, size: int) -> Iterator[memoryview]:
+    """Each chunk's bytes, valid until the next is asked for. Only one thread reads at a time."""
+    buffers = [memoryview(bytearray(size)) for _ in range(_BUFFERS)]
+    pending: collections.deque[Future[memoryview]] = collections.deque()
+    for index, chunk in enumerate(chunks):
+        if chunk.nbytes < _SMALL_BYTES and not pending:
+            yield _read(chunk, buffers[0])
+            continue
+        pending.append(pool.submit(_read, chunk, buffers[index % _BUFFERS]))
+        if len(pending) == _BUFFERS:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
+
+
+def write_zip(path: Path, records: Mapping[str, LazyTensor], advance: Advance) -> None:
+    """zipfile makes the headers. The data bypasses it, since its checksum is slower than a disk."""
+    size = min(CHUNK_BYTES, max(tensor.nbytes for tensor in records.values()))
+    with open(path, "wb") as stream, zipfile.ZipFile(stream, "w") as archive, ThreadPoolExecutor(1) as pool:
+        pieces = _read_ahead((chunk for tensor in records.values() for chunk in tensor.chunks()), pool, size)
+        end = handed_over = 0
+        for name, tensor in records.items():
+            info = zipfile.ZipInfo(name)
+            info.header_offset, info.CRC, info.file_size, info.compress_size = end, 0, tensor.nbytes, tensor.nbytes
+            gap = -(end + len(info.FileHeader(zip64=True)) + 4) % _ALIGNMENT
+            info.extra = b"FB" + struct.pack("<H", gap) + bytes(gap)
+            start = end = stream.seek(end + len(info.FileHeader(zip64=True)))
+            while end < start + tensor.nbytes:
+                piece = next(pieces)
+                info.CRC = crc32(piece, info.CRC)
+                end += stream.write(piece)
+                advance(len(piece))
+                if end - handed_over >= _WRITE_BACK_BYTES:
+                    start_writing_back(path, handed_over, end - handed_over)
+                    handed_over = end
+            stream.seek(info.header_offset)
+            stream.write(info.FileHeader(zip64=True))
+            info.extra = b""
+            archive.filelist.append(info)
+        archive.start_dir = stream.seek(end)
