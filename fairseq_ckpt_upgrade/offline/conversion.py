@@ -149,7 +149,8 @@ def record(plan: Plan, changed: bool, salt: object = None) -> None:
     start = old.origin if old else [file.fingerprint for file in result.files]
     digest = hashlib.sha256(repr((start, rules, starts, salt)).encode(errors="replace"))
     for vocabulary in dict.fromkeys(plan.vocabularies.values()):
-        digest.update("\n".join(map(str, vocabulary.symbols)).encode(errors="replace"))
+        symbols = (*(vocabulary.words or [str(vocabulary.word_count)]), *vocabulary.languages, *vocabulary.tail)
+        digest.update("\n".join(symbols).encode(errors="replace"))
     rules = list(dict.fromkeys([*(old.rules if old else ()), *rules]))
     result.provenance = Provenance(
         __version__, digest.hexdigest()[:16], rules, dict(plan.vocabularies), dict(result.ties)

@@ -50,9 +50,9 @@ def _check_decodable(draft: Draft, rows: RowMap) -> None:
 
 
 def _describe(rows: RowMap, side: str, found: Established) -> RowReport:
-    kept = sum(origin == row for row, origin in enumerate(rows.origins))
     added = {symbol: rows.starts[row].label for row, symbol in rows.added.items()}
-    moved = sum(origin is not None for origin in rows.origins) - kept
+    moved = rows.moved
+    kept = len(rows.target) - moved - len(added)
     return RowReport([side], [], found.evidence, len(rows.source), len(rows.target), kept, moved, added, rows.dropped)
 
 

@@ -41,7 +41,9 @@ class _Start:
 class RowMap:
     source: Vocabulary
     target: Vocabulary
-    # For each target row, the file's row, or None for a new symbol.
+    # The number of leading rows that stay where they are. Usually that is all the words.
+    settled: int = field(init=False)
+    # For each target row after those, the file's row, or None for a new symbol.
     origins: list[int | None] = field(init=False)
     starts: dict[int, _Start] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -49,13 +51,13 @@ class RowMap:
     def __post_init__(self) -> None:
         self._applied: dict[LazyTensor, LazyTensor] = {}
         if self.source == self.target:
-            self.origins = list(range(len(self.target)))
+            self.settled, self.origins = len(self.target), []
             return
         positional = self.source.words is None or self.target.words is None
         same_words = self.source.word_count == self.target.word_count and (
             positional or self.source.words == self.target.words
         )
-        first = self.source.word_count if same_words else 0
+        first = self.settled = self.source.word_count if same_words else 0
         rows: dict[Any, list[int]] = {}
         for row, key in enumerate(_keys(self.source, positional, first), first):
             rows.setdefault(key, []).append(row)
@@ -64,7 +66,7 @@ class RowMap:
         for key, symbol in reversed(list(zip(_keys(self.target, positional, first), self.target.symbols[first:]))):
             found = rows.get(key) or self._elsewhere(rows, key, symbol)
             origins.append(found.pop() if found else None)
-        self.origins = [*range(first), *reversed(origins)]
+        self.origins = origins[::-1]
 
     @staticmethod
     def _elsewhere(rows: dict[Any, list[int]], key: Any, symbol: str | None) -> list[int] | None:
@@ -79,20 +81,21 @@ class RowMap:
 
     @property
     def is_identity(self) -> bool:
-        return self.origins == list(range(len(self.source)))
+        return self.origins == list(range(self.settled, len(self.source)))
 
     @property
     def added(self) -> dict[int, str]:
         symbols = self.target.symbols
-        return {row: str(symbols[row]) for row, origin in enumerate(self.origins) if origin is None}
+        return {row: str(symbols[row]) for row, origin in enumerate(self.origins, self.settled) if origin is None}
 
     @property
     def dropped(self) -> list[str]:
-        used = bytearray(len(self.source))
-        for origin in self.origins:
-            if origin is not None:
-                used[origin] = True
-        return [str(symbol) for symbol, kept in zip(self.source.symbols, used) if not kept]
+        used = set(self.origins)
+        return [str(s) for row, s in enumerate(self.source.symbols[self.settled :], self.settled) if row not in used]
+
+    @property
+    def moved(self) -> int:
+        return sum(origin not in (None, row) for row, origin in enumerate(self.origins, self.settled))
 
     def is_language(self, row: int) -> bool:
         return 0 <= row - self.target.word_count < len(self.target.languages)
@@ -153,9 +156,12 @@ class RowMap:
             )
         return used
 
-    def _runs(self) -> Iterator[tuple[int | None, list[int]]]:
+    def _runs(self) -> Iterator[tuple[int | None, Sequence[int]]]:
         """Target rows in stretches, each with its distance to the file's rows, or None where they are new."""
-        for shift, group in itertools.groupby(enumerate(self.origins), lambda p: None if p[1] is None else p[1] - p[0]):
+        if self.settled:
+            yield 0, range(self.settled)
+        numbered = enumerate(self.origins, self.settled)
+        for shift, group in itertools.groupby(numbered, lambda p: None if p[1] is None else p[1] - p[0]):
             yield shift, [row for row, _ in group]
 
     def common(self, of_source: LazyTensor, of_target: LazyTensor) -> tuple[LazyTensor, LazyTensor]:
@@ -179,7 +185,7 @@ class RowMap:
                     if id(start) not in made:
                         made[id(start)] = Fresh(_new_row(tensor, start)).whole()
                     parts.append(made[id(start)])
-            self._applied[tensor] = concatenate(parts, (len(self.origins), *tensor.shape[1:]))
+            self._applied[tensor] = concatenate(parts, (len(self.target), *tensor.shape[1:]))
         return self._applied[tensor]
 
 
