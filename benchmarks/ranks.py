@@ -32,6 +32,7 @@ def main(loader: str, repeats: str, path: str, sums: str, *flags: str) -> None:
     parameters = list(job.trainer.get_model().parameters())
     expected = json.loads(Path(sums).read_text())
     doubled = hasattr(job.trainer.get_model().encoder.layers[0], "load_to_BT")
+    job.trainer.lr_step(1)  # the first optimizer imports much of torch, with or without a checkpoint
     runs = []
     for cache in ("warm", "cold") * int(repeats):
         job.trainer._optimizer = job.trainer._lr_scheduler = None

@@ -194,7 +194,8 @@ def _load(trainer: Any, choice: Choice, overrides: Any) -> dict[str, Any]:
     loading.fill_model()
     loading.fill(LiveModel(criterion), loading.result.envelope.get("criterion") or {})
     forget_layers_to_keep(cfg.model)
-    trainer.get_model().set_num_updates(loading.result.updates)
+    if not trainer.is_fsdp:  # there it would gather every unit. The first step tells the model anyway
+        trainer.get_model().set_num_updates(loading.result.updates)
     trainer._optimizer = trainer._lr_scheduler = None  # --fp16 copies the weights when it builds its optimizer
     extra = _restore_progress(trainer, loading, choice, overrides)
     if cfg.ema.store_ema:
