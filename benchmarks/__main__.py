@@ -21,6 +21,7 @@ from . import inputs
 from .measuring import CACHES, Figures, compare, run
 
 OURS = ["fairseq-ckpt-upgrade"]
+_COUNTING = "from fairseq_ckpt_upgrade.cli import main; assert not main(); print(open('/proc/self/io').read())"
 PEER = [sys.executable, "-m", "benchmarks.peers"]
 
 
@@ -112,6 +113,17 @@ class Bench:
         }
         size = sum(file.stat().st_size for file in files) / 1e9
         table(f"8 shards with Adam state, {size:.1f} GB", compare(jobs, files, self.out, self.repeats, checks), against)
+
+    def torchrun(self) -> None:
+        name, files, _ = self.sharded("with_adam", 8)
+        words = ["torchrun", "--standalone", "--nproc_per_node=2", "--no-python", sys.executable, "-c", _COUNTING]
+        printed = run([*words, "reshard", name, "-o", self.out / "x.pt", "--world-size", 4, "--force"])[2]
+        run([*OURS, "diff", name, self.out / "x.pt"])
+        size = sum(file.stat().st_size for file in files)
+        for read, written in re.findall(r"rchar: (\d+)\s+wchar: (\d+)", printed):
+            print(
+                f"One of 2 ranks resharding 8 to 4 read {int(read) / size:.2f} of the set, and wrote {int(written) / size:.2f}"
+            )
 
     def average(self) -> None:
         files = [Path(shutil.copy(self.file("gigabyte"), self.folder / f"copy{n}.pt")) for n in range(5)]
@@ -261,7 +273,7 @@ class Bench:
         )
 
 
-SECTIONS = ("start", "upgrade", "shards", "average", "growth", "fsdp")
+SECTIONS = ("start", "upgrade", "shards", "torchrun", "average", "growth", "fsdp")
 
 
 def main() -> None:

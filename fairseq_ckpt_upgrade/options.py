@@ -11,6 +11,8 @@ from typing import Any
 
 from .errors import UpgradeError
 
+# These describe the pretrained file. A requeued job passes them again, and they must do nothing.
+FOR_PRETRAINED = ("from_dict", "from_langs", "skip", "rename")
 _NEW_ROWS = ("mean", "random", "pieces")
 
 
@@ -82,8 +84,7 @@ class Options:
         return result
 
     def for_own_save(self) -> Options:
-        """These describe the pretrained file. A requeued job passes them again, and they must do nothing."""
-        return dataclasses.replace(self, from_dict=(), from_langs=None, skip=(), rename=())
+        return dataclasses.replace(self, **{name: getattr(Options, name) for name in FOR_PRETRAINED})
 
 
 def add_arguments(parser: argparse.ArgumentParser, prefix: str, only: Collection[str] | None = None) -> None:

@@ -126,7 +126,7 @@ def test_prune_needs_words_and_a_tokenized_corpus(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_skipped_parameters_keep_their_initialisation(stock):
+def test_skipped_parameters_keep_their_initialisation(stock, tmp_path):
     words = [*command(NAME), *LAYOUTS["layers"]]
     fresh = run(training.loaded, words, ranks=2)["weights"]
     skips = ["--upgrade-skip", "decoder.layers.1.*", "--upgrade-skip", "decoder.layer_norm.*"]
@@ -136,6 +136,30 @@ def test_skipped_parameters_keep_their_initialisation(stock):
     )
     with pytest.raises(Refused, match="splits a tie"):
         run(training.loaded, [*words, *PRETRAINED, "--upgrade-skip", "decoder.*"])
+    assert "splits a tie" in refusal("upgrade", model(NAME), "-o", tmp_path / "x.pt", "--skip", "decoder.*")
+
+
+def test_merging_a_runs_save_with_its_command_does_not_skip_again(tmp_path):
+    words = [
+        *START,
+        *SHARDED,
+        "--upgrade-skip",
+        "decoder.layers.*",
+        "--langs",
+        "en_XX,es_XX",
+        "--upgrade-from-langs",
+        "cc25",
+    ]
+    weights = run(_save_changed, words, tmp_path / "set.pt")
+    tool("merge", tmp_path / "set.pt", "-o", tmp_path / "x.pt", "--", *words)
+    training.assert_same(training.learned(training.read(tmp_path / "x.pt")["model"]), weights)
+
+
+def _save_changed(words, path):
+    job = training.Run(words).load()
+    for parameter in job.trainer.get_model().parameters():
+        parameter.data.add_(1)
+    return job.save(path).weights()
 
 
 def test_a_shape_that_no_flag_explains_suggests_a_skip(tmp_path):

@@ -234,6 +234,12 @@ def test_ema_weights_continue(tmp_path):
     assert torch.equal(new[54:79], old[54:79].flip(0))
 
 
+def test_zero_sharding_resumes(tmp_path):
+    words = [*START, *LAYOUTS["plain"], "--zero-sharding", "os", "--save-dir", tmp_path]
+    unbroken = run(_save_midway, words, tmp_path / "checkpoint_last.pt", 2, ranks=2)
+    training.assert_same(run(training.trained, words, NAME, 2, ranks=2)["weights"], unbroken)
+
+
 def test_untying_is_reported_and_each_copy_gets_the_state(tmp_path):
     name = "transformer_0102_adam"
     words = [word for word in command(name) if word != "--share-all-embeddings"]

@@ -1,17 +1,19 @@
 """The main job through fairseq's own commands: it trains, saves, restarts and decodes."""
 
+import ast
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 import time
 
 import pytest
-from support import legacy, training
+from support import legacy, made_up, training
 from support.commands import PLUGIN, fairseq, hypotheses, tool
 from support.legacy import CC25, FSDP, MBART, SHARDED, finetuning, model
-from support.processes import launch, run
+from support.processes import Refused, launch, run
 
 PRETRAINED = ["--finetune-from-model", model("mbart_like")]
 MAIN_JOB = [
@@ -231,6 +233,32 @@ def test_decoding_with_the_wrong_task_is_refused_with_the_stored_flags(data):
     assert "never invents" in generate(
         data, model("mbart_like"), *PLUGIN, "--langs", ",".join([*CC25, "pt_XX"]), status=2
     )
+
+
+def _load_for_decoding(words):
+    from fairseq import checkpoint_utils, options, tasks
+    from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+
+    cfg = convert_namespace_to_omegaconf(
+        options.parse_args_and_arch(options.get_generation_parser(), list(map(str, words)))
+    )
+    overrides = ast.literal_eval(cfg.common_eval.model_overrides)
+    (built,), _ = checkpoint_utils.load_model_ensemble([cfg.common_eval.path], overrides, tasks.setup_task(cfg.task))
+    return training.logits_of(built, legacy.arrays("mbart_like"))
+
+
+def test_the_flags_that_decoding_suggests_do_load(data, tmp_path):
+    path = made_up.edited(
+        tmp_path / "model.pt", "mbart_like", lambda content: vars(content["args"]).update(arch="gone")
+    )
+    words = ["--path", path, "-s", "en_XX", "-t", "es_XX"]
+    with pytest.raises(Refused, match="--model-overrides") as refused:
+        run(_load_for_decoding, [data, *words])
+    overrides = shlex.split(str(refused.value).rpartition("or ")[2].rstrip(".").replace("NAME", "mbart_large"))
+    with pytest.raises(Refused, match="trained with") as refused:
+        run(_load_for_decoding, [data, *words, *overrides])
+    task = shlex.split(str(refused.value).rpartition("trained with: ")[2])
+    assert legacy.logit_gap(run(_load_for_decoding, [MBART, *words[:2], *overrides, *task]), "mbart_like") < 1e-3
 
 
 def test_hydra_takes_our_options(tmp_path):

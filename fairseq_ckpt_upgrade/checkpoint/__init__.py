@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Callable
 
 from ..layout import Holder, Layout
-from .provenance import Provenance
+from .provenance import RUN_PREFIX, Provenance
 from .settings import read_settings
 from .tensors import Weights
 
@@ -84,6 +84,11 @@ class Checkpoint:
     @property
     def updates(self) -> int:
         return int(self.history.get("num_updates") or 0)
+
+    @property
+    def saved_by_a_run(self) -> bool:
+        """Under the plugin."""
+        return self.provenance is not None and self.provenance.origin.startswith(RUN_PREFIX)
 
     @property
     def trained_on(self) -> int:

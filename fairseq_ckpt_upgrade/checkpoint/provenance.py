@@ -11,6 +11,8 @@ from .symbols import Vocabulary
 
 KEY = "fairseq_ckpt_upgrade"
 FORMAT_VERSION = 1
+# How the origin of a training run's save begins.
+RUN_PREFIX = "run-"
 
 
 @dataclass

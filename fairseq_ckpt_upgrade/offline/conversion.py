@@ -105,13 +105,14 @@ def _with_command(checkpoint: Checkpoint, job: Job) -> Plan:
     from ..plugin.target import language_lists
 
     command = Command(job.command, job.world_size or 1)
-    target, options = command.target, Options.of({**command.options, **job.given}, "--")
+    target, own_save = command.target, command.saved(checkpoint)
+    options = Options.of({**command.options(own_save), **job.given}, "--")
     if job.world_size and target.layout is None:
         raise UpgradeError(
             "only FSDP reads shards. Add --ddp-backend fully_sharded to the command, or leave out --world-size."
         )
     keeps = not job.weights_only
-    request = Request("convert", target, keeps, keeps, "--weights-only", target_lists=language_lists(target))
+    request = Request("convert", target, keeps, keeps, "--weights-only", own_save, target_lists=language_lists(target))
     try:
         plan = make_plan(checkpoint, options, request)
     except UpgradeError:

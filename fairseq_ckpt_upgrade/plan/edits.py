@@ -7,6 +7,7 @@ import re
 from .. import hooks
 from ..checkpoint import is_bookkeeping
 from ..checkpoint.tensors import Fresh, Weights, concatenate
+from ..checkpoint.ties import shared_storage
 from ..errors import UpgradeError
 from ..report import few
 from .draft import Draft
@@ -34,6 +35,11 @@ def rename(draft: Draft) -> None:
 def skip(draft: Draft) -> None:
     """Globs match the file's names after the built-in rules, and before any renaming."""
     draft.skipped = draft.matching("skip", (name for name in draft.weights if not is_bookkeeping(name)))
+    if draft.request.target is None:  # otherwise the model's ties are the ones that count
+        for alias, name in shared_storage(draft.weights).items():
+            if (alias in draft.skipped) != (name in draft.skipped):
+                flag = draft.options.flag("skip")
+                raise UpgradeError(f"{flag} splits a tie: {alias} and {name} are one parameter. Skip both or neither.")
     if draft.skipped:
         draft.report.rules[draft.options.flag("skip")] = [name for name in draft.weights if name in draft.skipped]
         draft.weights = {name: tensor for name, tensor in draft.weights.items() if name not in draft.skipped}

@@ -18,6 +18,7 @@ from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import fsdp_enable_wrap, fsdp_wrap
 from torch import nn
 
+from ..checkpoint import Checkpoint
 from ..checkpoint.tensors import LazyTensor
 from ..compat import cpu
 from ..compat.patching import swapped
@@ -25,6 +26,7 @@ from ..errors import UpgradeError
 from ..hooks.torch_adapter import from_torch
 from ..live.model import LiveModel
 from ..live.twin import Twin
+from ..options import FOR_PRETRAINED
 from .commands import plain
 from .target import is_fsdp, left_to_fairseq, optimizer_wrapper, training_target
 from .training import forget_layers_to_keep
@@ -106,10 +108,18 @@ class Command:
     def initial_criterion(self) -> dict[str, LazyTensor]:
         return {name: from_torch(tensor) for name, tensor in self._criterion.state_dict().items()}
 
-    @property
-    def options(self) -> dict[str, Any]:
+    def saved(self, checkpoint: Checkpoint) -> bool:
+        """Whether the file is from a run of this command, which has done to it what its options ask."""
+        stored, own = checkpoint.settings, self.target.settings
+        starts = [own.get("finetune_from_model"), own.get("restore_file")]
+        is_the_start = any(start and os.path.realpath(start) == os.path.realpath(checkpoint.path) for start in starts)
+        same_start = [stored.get("finetune_from_model"), stored.get("restore_file")] == starts
+        return checkpoint.saved_by_a_run and same_start and not is_the_start
+
+    def options(self, own_save: bool) -> dict[str, Any]:
         """The plugin's options in the command."""
-        return dict(plain(self._cfg).get("upgrade") or {})
+        given = plain(self._cfg).get("upgrade") or {}
+        return {name: value for name, value in given.items() if not (own_save and name in FOR_PRETRAINED)}
 
     @property
     def resets_optimizer(self) -> bool:

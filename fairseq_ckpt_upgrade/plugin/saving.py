@@ -28,8 +28,6 @@ from ..live.model import LiveModel
 from ..report import Report
 from .target import cluster_of, left_to_fairseq, training_target
 
-_RUN_PREFIX = "run-"
-
 
 @dataclass
 class _Run:
@@ -49,10 +47,6 @@ def note_rules(trainer: Any, loaded: Checkpoint, report: Report) -> None:
     _runs[trainer].rules = list(dict.fromkeys([*(loaded.provenance.rules if loaded.provenance else ()), *report.rules]))
 
 
-def saved_by_a_run(checkpoint: Checkpoint) -> bool:
-    return checkpoint.provenance is not None and checkpoint.provenance.origin.startswith(_RUN_PREFIX)
-
-
 def is_staged(name: str, suffix: str) -> bool:
     """`checkpoint_last.UPDATES-shardN.pt` exists only while `checkpoint_last` is being replaced, or after a kill."""
     return bool(re.fullmatch(rf"checkpoint_last\.\d+{re.escape(suffix)}\.pt", set_name(name)))
@@ -65,7 +59,7 @@ def _saves_shards(trainer: Any) -> bool:
 def _record(trainer: Any) -> dict[str, Any]:
     ranks, run = trainer.data_parallel_world_size, _runs.get(trainer, _Run())
     target = training_target(trainer.cfg, trainer.task, LiveModel(trainer.get_model()), trainer.get_criterion(), ranks)
-    origin = f"{_RUN_PREFIX}{run.name}-{trainer.get_num_updates()}"
+    origin = f"{provenance.RUN_PREFIX}{run.name}-{trainer.get_num_updates()}"
     shard = (trainer.data_parallel_rank, ranks) if _saves_shards(trainer) else None
     return {
         provenance.KEY: Provenance(__version__, origin, run.rules, target.vocabularies, target.ties).to_data(

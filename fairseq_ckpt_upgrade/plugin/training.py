@@ -175,9 +175,7 @@ def _load(trainer: Any, choice: Choice, overrides: Any) -> dict[str, Any]:
     def prepare(checkpoint: Checkpoint) -> tuple[Options, Request]:
         options = training_options(cfg)
         folder = os.path.dirname(os.path.realpath(checkpoint.path))
-        own = choice.requeued or (
-            saving.saved_by_a_run(checkpoint) and folder == os.path.realpath(cfg.checkpoint.save_dir)
-        )
+        own = choice.requeued or (checkpoint.saved_by_a_run and folder == os.path.realpath(cfg.checkpoint.save_dir))
         target = training_target(cfg, trainer.task, loading.model, criterion, trainer.data_parallel_world_size)
         request = Request(
             "finetune" if choice.reset_optimizer else "resume",
