@@ -122,7 +122,8 @@ class Bench:
         size = sum(file.stat().st_size for file in files)
         for read, written in re.findall(r"rchar: (\d+)\s+wchar: (\d+)", printed):
             print(
-                f"One of 2 ranks resharding 8 to 4 read {int(read) / size:.2f} of the set, and wrote {int(written) / size:.2f}"
+                f"One of 2 ranks resharding 8 to 4 read {int(read) / size:.2f} of the set, and wrote "
+                f"{int(written) / size:.2f}"
             )
 
     def average(self) -> None:

@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("support")
 
 from support import legacy  # noqa: E402
 from support.commands import fairseq  # noqa: E402
+from support.processes import run  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -32,3 +33,11 @@ def binarize(tmp_path_factory):
 def data(binarize):
     """The tiny mBART's text, binarized."""
     return binarize(legacy.MBART / "dict.txt")
+
+
+@pytest.fixture(scope="session")
+def stock():
+    """The tiny mBART's weights, as stock fairseq loads them."""
+    from support import training
+
+    return run(training.decoded, legacy.model("mbart_like"), data=str(legacy.MBART), patches="stock")["weights"]

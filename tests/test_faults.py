@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from support import legacy
-from support.commands import refusal, tool
+from support.commands import refusal, tool, tool_on_two_ranks
 
 SET = legacy.DATA / "stored_v1" / "run.pt"
 
@@ -110,18 +110,7 @@ def test_a_refusal_under_torchrun_ends_every_rank_and_publishes_nothing(tmp_path
         data = bytearray(path.read_bytes())
         data[data.index(b"/data/0") + 300] ^= "shard1" in path.name
         (tmp_path / path.name).write_bytes(data)
-    words = [
-        "torchrun",
-        "--standalone",
-        "--nproc_per_node=2",
-        "-m",
-        "fairseq_ckpt_upgrade",
-        "reshard",
-        tmp_path / "run.pt",
-    ]
-    done = subprocess.run(
-        [*words, "-o", tmp_path / "out" / "x.pt", "--world-size", "4"], capture_output=True, text=True, timeout=200
-    )
+    done = tool_on_two_ranks("reshard", tmp_path / "run.pt", "-o", tmp_path / "out" / "x.pt", "--world-size", 4)
     assert done.returncode not in (0, -signal.SIGKILL)
     assert "run-shard1.pt: it is damaged" in done.stderr
     assert os.listdir(tmp_path / "out") == []

@@ -3,12 +3,11 @@
 import json
 import os
 import shutil
-import subprocess
 
 import pytest
 import torch
 from support import legacy, training
-from support.commands import refusal, tool
+from support.commands import refusal, tool, tool_on_two_ranks
 from support.legacy import LAYOUTS, command, model
 from support.processes import run
 
@@ -207,16 +206,7 @@ def test_a_recorded_layout_follows_a_new_vocabulary(three, tmp_path):
 def test_torchrun_ranks_write_the_same_shards(three, tmp_path):
     arguments = ["reshard", str(three / "x.pt"), "--world-size", "5", "-o"]
     tool(*arguments, tmp_path / "alone" / "y.pt")
-    words = [
-        "torchrun",
-        "--standalone",
-        "--nproc_per_node=2",
-        "-m",
-        "fairseq_ckpt_upgrade",
-        *arguments,
-        str(tmp_path / "both" / "y.pt"),
-    ]
-    done = subprocess.run(words, capture_output=True, text=True, timeout=200)
+    done = tool_on_two_ranks(*arguments, tmp_path / "both" / "y.pt")
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.count("\nwrote ") == 1
     contents = [{path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("alone", "both")]

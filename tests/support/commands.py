@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+import subprocess
 import sys
 from typing import NamedTuple
 
@@ -41,6 +42,11 @@ def tool(*arguments, status=0):
 
 def refusal(*arguments):
     return tool(*arguments, status=2)
+
+
+def tool_on_two_ranks(*arguments):
+    words = ["torchrun", "--standalone", "--nproc_per_node=2", "-m", "fairseq_ckpt_upgrade", *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, text=True, timeout=200)
 
 
 def _entry_point(module, words):
