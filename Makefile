@@ -19,7 +19,7 @@ demo: $(VENV)/ready
 	source recipes/tiny.env && WORK=scratch/demo bash recipes/finetune.sh
 
 test: $(VENV)/ready
-	pytest -n 2 --dist loadfile
+	pytest -n 2 --dist worksteal
 
 lint: $(VENV)/ready
 	ruff check .

@@ -19,7 +19,19 @@ def _copy_metadata(self, memo):
     return twin
 
 
+def _keeping_parent(copy_node):
+    """As omegaconf 2.1 does. 2.0 copies all that is above a node too, and then throws that away."""
+
+    def copy_alone(self, *arguments):
+        arguments[-1].setdefault(id(self._parent), self._parent)  # the memo
+        return copy_node(self, *arguments)
+
+    return copy_alone
+
+
 omegaconf.base.Metadata.__deepcopy__ = _copy_metadata
+omegaconf.DictConfig.__deepcopy__ = _keeping_parent(omegaconf.DictConfig.__deepcopy__)
+omegaconf.ValueNode._deepcopy_impl = _keeping_parent(omegaconf.ValueNode._deepcopy_impl)
 torch.optim.SGD([torch.zeros(1)], lr=1)  # the first optimizer imports torch's compiler
 sys.argv = sys.argv[:1]
 convert_namespace_to_omegaconf(
