@@ -1,6 +1,5 @@
 """`average`, against the mean that torch computes."""
 
-
 import torch
 from support import made_up, training
 from support.commands import refusal, tool

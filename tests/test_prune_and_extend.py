@@ -1,6 +1,5 @@
 """A vocabulary fitted to a corpus."""
 
-
 import numpy as np
 import pytest
 import torch
