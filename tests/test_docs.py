@@ -42,8 +42,10 @@ def test_examples_run(page, data, tmp_path, monkeypatch):
         "--no-save",
         "--disable-validation",
     ]
-    if page.name == "resuming.md":  # its checkpoint is from a run without smoothing
+    if page.name in ("resuming.md", "bridges.md"):  # they keep the state of a run without smoothing
         del flags[flags.index("--label-smoothing") : flags.index("--label-smoothing") + 2]
+    if page.name == "bridges.md":
+        flags += ["--criterion", "cross_entropy"]
     values = {"$DATA": [data], "$FLAGS": flags}
     for language, source in re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.DOTALL):
         if language == "python":

@@ -17,6 +17,7 @@ SCRIPT = """
 import os, resource, signal, sys
 from fairseq_ckpt_upgrade.cli import main
 folder, count, action = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 def audit(event, arguments):
     global count
     if event in ("open", "os.rename", "os.remove", "os.mkdir") and str(arguments[0]).startswith(folder):
