@@ -58,6 +58,12 @@ def run(command: Sequence[object]) -> tuple[float, float, str]:
         return seconds, usage.ru_maxrss / 1024, out.read()
 
 
+def _empty(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    os.sync()
+
+
 def compare(
     jobs: Mapping[str, Sequence[object]],
     inputs: Sequence[Path],
@@ -69,10 +75,10 @@ def compare(
     """The jobs take turns, so that a change in the disk's mood touches them alike. Each first output is checked."""
     figures = {name: Figures() for name in jobs}
     for cache in list(caches) * repeats:
+        _empty(output)
+        run(next(iter(jobs.values())))  # untimed: in a virtual machine, the first writer pays for the page cache
         for name, command in jobs.items():
-            shutil.rmtree(output, ignore_errors=True)
-            output.mkdir()
-            os.sync()
+            _empty(output)
             (warm if cache == "warm" else evict)(inputs)
             first = not figures[name].seconds
             figures[name].add(cache, *run(command)[:2])
