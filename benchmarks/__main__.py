@@ -117,8 +117,8 @@ class Bench:
     def torchrun(self) -> None:
         name, files, _ = self.sharded("with_adam", 8)
         words = ["torchrun", "--standalone", "--nproc_per_node=2", "--no-python", sys.executable, "-c", _COUNTING]
-        printed = run([*words, "reshard", name, "-o", self.out / "x.pt", "--world-size", 4, "--force"])[2]
-        run([*OURS, "diff", name, self.out / "x.pt"])
+        printed = run([*words, "reshard", name, "-o", self.out / "four.pt", "--world-size", 4, "--force"])[2]
+        run([*OURS, "diff", name, self.out / "four.pt"])
         size = sum(file.stat().st_size for file in files)
         for read, written in re.findall(r"rchar: (\d+)\s+wchar: (\d+)", printed):
             print(

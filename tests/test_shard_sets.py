@@ -212,3 +212,11 @@ def test_torchrun_ranks_write_the_same_shards(three, tmp_path):
     contents = [{path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("alone", "both")]
     assert len(contents[0]) == 5
     assert contents[0] == contents[1]
+
+
+def test_a_file_and_a_set_of_one_name_are_flagged(three, tmp_path):
+    merge = ["merge", three / "x.pt", "--force", "-o"]
+    reshard = ["reshard", three / "x.pt", "--world-size", 2, "--force", "-o"]
+    assert "exists too" not in tool(*merge, tmp_path / "y.pt") + tool(*reshard, tmp_path / "z.pt")
+    assert f"WARNING: {tmp_path / 'y.pt'} exists too" in tool(*reshard, tmp_path / "y.pt")
+    assert f"WARNING: {tmp_path / 'z-shard0.pt'} exists too" in tool(*merge, tmp_path / "z.pt")

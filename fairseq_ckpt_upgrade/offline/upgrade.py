@@ -137,6 +137,19 @@ def _destination(path: str, job: Job, inputs: list[str], beside: Sequence[str] =
     return Destination(path, Path(path).parent, shard_path(name, 0), replaces, job.force, inputs)
 
 
+def _namesake_warnings(output: str, sharded: bool) -> list[str]:
+    """A single file and a shard set can have one name, and writing one never removes the other."""
+    if sharded and os.path.isfile(output):
+        return [
+            f"{output} exists too, and that name opens it. Remove it, or name {shard_path(output, 0)} for this set."
+        ]
+    if not sharded and set_name(output) == output and os.path.isfile(first := shard_path(output, 0)):
+        return [
+            f"{first} exists too, and --restore-file {output} may take that set. Move the set, or rename this file."
+        ]
+    return []
+
+
 def upgrade(path: str, output: str, job: Job) -> Output:
     source = read_checkpoint(path)
     plan, name = convert(source, job), os.path.basename(output)
@@ -159,6 +172,7 @@ def upgrade(path: str, output: str, job: Job) -> Output:
     if beside:
         plan.report.notes.append(f"Written beside it: {', '.join(beside)}.")
     destination = _destination(output, job, inputs_of([source], job), beside)
+    plan.report.warnings += _namesake_warnings(output, bool(job.world_size))
     parts, nbytes = _shards(plan, source, job, name, job.world_size) if job.world_size else one_file(plan, job, name)
     return Output(destination, plan.report, [source], [*parts, *(text_part(*item) for item in texts.items())], nbytes)
 
