@@ -10,23 +10,17 @@ import subprocess
 import time
 
 import pytest
+import torch
 from support import legacy, made_up, training
 from support.commands import PLUGIN, fairseq, hypotheses, tool
 from support.legacy import CC25, FSDP, MBART, SHARDED, finetuning, model
 from support.processes import Refused, launch, run
 
 PRETRAINED = ["--finetune-from-model", model("mbart_like")]
-MAIN_JOB = [
-    *FSDP,
-    "--checkpoint-activations",
-    "--fp16",
-    "--no-reshard-after-forward",
-    "--update-freq",
-    2,
-    "--dropout",
-    0.3,
-]
-MAIN_JOB += ["--attention-dropout", 0.1, "--fp16-init-scale", 8]
+# torch 1.13 has no float16 kernels for CPUs.
+HALF = ["--fp16", "--fp16-init-scale", 8] if torch.__version__ >= "2" else []
+MAIN_JOB = [*FSDP, *HALF, "--checkpoint-activations", "--no-reshard-after-forward", "--update-freq", 2]
+MAIN_JOB += ["--dropout", 0.3, "--attention-dropout", 0.1]
 
 
 def train(data, folder, *flags, ranks=2, status=0, languages=CC25):
@@ -69,7 +63,7 @@ def test_the_same_command_restarts_from_its_save_and_moves_no_row(data, tmp_path
     second = json.loads((tmp_path / "report.json").read_text())
     assert (second["action"], second["warnings"]) == ("resume", [])
     assert (second["vocabularies"][0]["kept"], second["vocabularies"][0]["moved"]) == (80, 0)
-    assert "loss scale" in second["carried"]
+    assert ("loss scale" in second["carried"]) == bool(HALF)
     assert training.logged(output, "num_updates") == ["3", "4"]
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +23,7 @@ from fairseq.trainer import Trainer
 from ..errors import UpgradeError
 from .patching import Overlay, swapped, wrap
 
+_LAUNCHER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK")
 _requested = False
 
 
@@ -92,7 +94,15 @@ def launching(cfg: Any) -> Iterator[None]:
     if not in_use() or cfg.common.tpu:
         yield
         return
-    cuda = Overlay(torch.cuda, is_available=lambda: False, device_count=lambda: settings.distributed_world_size)
+    if settings.distributed_init_method is None and all(name in os.environ for name in _LAUNCHER_VARIABLES):
+        # fairseq's main ignores the launcher at a world size of 1, which is the default without GPUs.
+        settings.distributed_world_size = int(os.environ["WORLD_SIZE"])
+    cuda = Overlay(
+        torch.cuda,
+        is_available=lambda: False,
+        device_count=lambda: settings.distributed_world_size,
+        set_device=lambda device: None,
+    )
     with swapped(distributed_utils, "torch", Overlay(distributed_utils.torch, cuda=cuda)):
         if settings.distributed_init_method is None:
             distributed_utils.infer_init_method(settings)
