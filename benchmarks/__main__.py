@@ -116,7 +116,7 @@ class Bench:
 
     def torchrun(self) -> None:
         name, files, _ = self.sharded("with_adam", 8)
-        words = ["torchrun", "--standalone", "--nproc_per_node=2", "--no-python", sys.executable, "-c", _COUNTING]
+        words = ["torchrun", "--standalone", "--nproc_per_node=2", "--no_python", sys.executable, "-c", _COUNTING]
         printed = run([*words, "reshard", name, "-o", self.out / "four.pt", "--world-size", 4, "--force"])[2]
         run([*OURS, "diff", name, self.out / "four.pt"])
         size = sum(file.stat().st_size for file in files)

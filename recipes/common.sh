@@ -30,7 +30,7 @@ task() {
 
 finetune() {  # finetune CHECKPOINT [FLAG...]
   task
-  torchrun --standalone --nproc_per_node "$RANKS" --no-python fairseq-train "$DATA" \
+  torchrun --standalone --nproc_per_node "$RANKS" --no_python fairseq-train "$DATA" \
     --user-dir fairseq_ckpt_upgrade --finetune-from-model "$1" --save-dir "$WORK/checkpoints" \
     --arch mbart_large --encoder-normalize-before --decoder-normalize-before --layernorm-embedding \
     "${TASK[@]}" --sampling-method temperature --sampling-temperature 5 \

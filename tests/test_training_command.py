@@ -38,7 +38,7 @@ TARGETS = (MBART / "text" / "valid.en_XX-es_XX.es_XX").read_text().splitlines()
 
 @pytest.mark.parametrize("launcher", ["torchrun", "spawn"])
 def test_every_rank_takes_updates_with_either_launcher(launcher, data, tmp_path):
-    start = ["torchrun", "--standalone", "--nproc_per_node=2", "--no-python"] if launcher == "torchrun" else []
+    start = ["torchrun", "--standalone", "--nproc_per_node=2", "--no_python"] if launcher == "torchrun" else []
     words = [*start, "fairseq-train", *finetuning(data), *PLUGIN, *PRETRAINED, *MAIN_JOB, "--use-sharded-state"]
     words += ["--max-update", 3, "--distributed-world-size", 2]
     done = subprocess.run([str(word) for word in words], cwd=tmp_path, capture_output=True, text=True, timeout=240)
