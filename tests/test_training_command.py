@@ -30,6 +30,7 @@ def train(data, folder, *flags, ranks=2, status=0, languages=CC25):
 
 def generate(data, path, *flags, **details):
     words = [data, "--path", path, *legacy.multilingual_task(), "-s", "en_XX", "-t", "es_XX", "--gen-subset", "valid"]
+    words += ["--required-batch-size-multiple", 1]  # fairseq's main drops a last batch of another size
     return fairseq("generate", *words, "--cpu", "--num-workers", 0, *flags, **details)
 
 

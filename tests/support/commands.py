@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+import logging
 import subprocess
 import sys
 from typing import NamedTuple
@@ -51,6 +52,8 @@ def tool_on_two_ranks(*arguments):
 
 def _entry_point(module, words):
     sys.argv = [module, *words]
+    if module == "fairseq_cli.train":  # it sets up logging before it imports fairseq, which is imported here already
+        logging.root.handlers.clear()
     main = importlib.import_module(module)
     try:
         main.cli_main() if hasattr(main, "cli_main") else main.main()
