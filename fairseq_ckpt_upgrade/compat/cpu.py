@@ -6,6 +6,7 @@ in a run that has no GPU or passes --cpu.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import os
@@ -109,6 +110,12 @@ def launching(cfg: Any) -> Iterator[None]:
         if settings.distributed_init_method is not None and settings.distributed_backend == "nccl":
             raise UpgradeError("this run has no GPU, which NCCL needs. Pass --cpu --distributed-backend gloo.")
         yield
+
+
+def leave_group_at_exit() -> None:
+    """A gloo thread that frees its last tensor while Python shuts down aborts the process, after a good run."""
+    if dist.is_initialized() and dist.get_backend() == "gloo":
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 @functools.lru_cache(maxsize=None)

@@ -63,7 +63,7 @@ class _Guarded:
         cpu.note_configuration(cfg)
         _command_options.update(_configured(cfg))
         try:
-            return self.main(cfg, **keywords)
+            result = self.main(cfg, **keywords)
         except UpgradeError as error:
             if not dist.is_initialized():
                 raise
@@ -71,7 +71,10 @@ class _Guarded:
                 _tell(error)
             if error._on_all_ranks:
                 dist.barrier()  # the launcher ends all ranks when the first one exits
+                cpu.leave_group_at_exit()
             sys.exit(_REFUSED)
+        cpu.leave_group_at_exit()
+        return result
 
 
 def _end_quietly_on_refusal() -> None:
