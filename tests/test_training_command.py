@@ -1,12 +1,14 @@
 """The main job through fairseq's own commands: it trains, saves, restarts and decodes."""
 
 import ast
+import atexit
 import json
 import os
 import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -75,6 +77,23 @@ def test_ten_updates_give_the_losses_of_stock_no_c10d(data, tmp_path):
         ours = training.logged(fairseq("train", *common, *PLUGIN, *backend, ranks=2), "loss")
         assert len(ours) == 10
         assert list(map(float, ours)) == pytest.approx(list(map(float, stock)), abs=2e-3)
+
+
+def _has_group_at_exit(words):
+    from fairseq_cli.train import cli_main
+
+    atexit._clear()
+    sys.argv = ["fairseq-train", *map(str, words)]
+    cli_main()
+    before = torch.distributed.is_initialized()
+    atexit._run_exitfuncs()
+    return before, torch.distributed.is_initialized()
+
+
+def test_a_rank_ends_its_gloo_group_before_python_shuts_down(data):
+    words = [*finetuning(data), *PLUGIN, *FSDP, "--max-update", 1, "--disable-validation", "--no-save"]
+    outcomes, _ = launch(_has_group_at_exit, (words,), {}, 2, None, joins=False)
+    assert list(outcomes) == [("returned", (True, False))] * 2
 
 
 def test_a_named_restore_file_that_is_absent_is_an_error(data, tmp_path):
