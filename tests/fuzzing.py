@@ -170,7 +170,7 @@ def findings(form, seeds):
             file = rng.choice(list(files))
             try:
                 file.write_bytes(spoiled(file.name, files[file], rng))
-            except (AttributeError, IndexError):  # there was nothing to change there, or torch can't save it
+            except (AttributeError, IndexError, RuntimeError):  # nothing to change there, or torch can't save it
                 continue
             for job in (["inspect", path, "--json"], ["inspect", path], *rng.sample(jobs, 2)):
                 start = time.process_time()
