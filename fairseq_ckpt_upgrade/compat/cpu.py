@@ -88,7 +88,7 @@ def prepare_fairscale() -> None:
 
 
 @contextlib.contextmanager
-def launching(cfg: Any) -> Iterator[None]:
+def _launching(cfg: Any) -> Iterator[None]:
     """fairseq starts a worker for each GPU, so without any it starts none and reports success."""
     note_configuration(cfg)
     settings = cfg.distributed_training
@@ -142,6 +142,11 @@ def _prepare_fairseq() -> None:
 
 
 def apply() -> None:
+    @wrap(distributed_utils, "call_main", ["cfg", "main"])
+    def call_main(original: Any, cfg: Any, main: Any, **keywords: Any) -> None:
+        with _launching(cfg):
+            original(cfg, main, **keywords)
+
     @wrap(Trainer, "__init__", ["self", "cfg"])
     def construct(original: Any, self: Any, *arguments: Any, **keywords: Any) -> None:
         original(self, *arguments, **keywords)

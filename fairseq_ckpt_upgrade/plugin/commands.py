@@ -120,8 +120,7 @@ def apply() -> None:
     @wrap(distributed_utils, "call_main", ["cfg", "main"])
     def call_main(original: Any, cfg: Any, main: Callable[..., Any], **keywords: Any) -> None:
         try:
-            with cpu.launching(cfg):
-                original(cfg, _Guarded(main), **keywords)
+            original(cfg, _Guarded(main), **keywords)
         except torch.multiprocessing.ProcessExitedException as error:
             if error.exit_code != _REFUSED:
                 raise

@@ -38,13 +38,6 @@ def _prepare(patches):
 
         for part in (fairseq_fixes, cpu, fairscale_fixes):
             part.apply()
-        call_main = fairseq.distributed_utils.call_main
-
-        def launched_on_cpus(cfg, main):
-            with cpu.launching(cfg):
-                call_main(cfg, main)
-
-        fairseq.distributed_utils.call_main = launched_on_cpus
 
 
 def _main(call, rank, ranks, patches, folder, port, joins):
