@@ -198,7 +198,22 @@ def test_generate_validate_and_interactive_take_a_legacy_file(data, tmp_path):
     assert len(training.logged(output, "valid_loss", "valid")) == 1
 
 
-def test_eval_lm_takes_a_legacy_file(tmp_path):
+def test_validate_takes_the_commands_task_over_the_stored_one(data, tmp_path):
+    def perplexity(path, languages, *flags, **details):
+        words = [data, "--path", path, *legacy.multilingual_task(languages), "--max-tokens", 400, *legacy.QUIET]
+        output = fairseq("validate", *words, *flags, **details)
+        return training.logged(output, "valid_ppl", "valid")
+
+    listing, saved = MBART / "langs.txt", tmp_path / "listed.pt"
+    words = finetuning(data, listing, "en_XX-es_XX")
+    tool("upgrade", model("mbart_like"), "-o", saved, "--weights-only", "--", *words)
+    (stock,) = perplexity(saved, listing, patches="stock")
+    # The legacy file stores `langs` and predates `dataset_impl`; the other stores `lang_dict`.
+    for path, languages in ((model("mbart_like"), listing), (model("mbart_like"), CC25), (saved, CC25)):
+        assert perplexity(path, languages, *PLUGIN) == [stock]
+
+
+def test_eval_lm_and_validate_take_a_legacy_language_model(tmp_path):
     folder = legacy.DATA / "transformer_lm_080"
     fairseq(
         "preprocess",
@@ -206,6 +221,8 @@ def test_eval_lm_takes_a_legacy_file(tmp_path):
         "--srcdict",
         folder / "dict.txt",
         "--testpref",
+        folder / "text/valid.txt",
+        "--validpref",
         folder / "text/valid.txt",
         "--destdir",
         tmp_path,
@@ -225,6 +242,14 @@ def test_eval_lm_takes_a_legacy_file(tmp_path):
     stored = legacy.facts("transformer_lm_080")["next_step"]
     loss = float(fairseq("eval_lm", *words, *PLUGIN).rpartition("Loss (base 2): ")[2].partition(",")[0])
     assert loss == pytest.approx(stored["loss_sum"] / stored["sample_size"] / 0.693, abs=0.3)
+
+    tool("upgrade", folder / "model.pt", "-o", tmp_path / "new.pt")
+    words = [tmp_path, "--task", "language_modeling", "--batch-size", 16, *legacy.QUIET]
+    by_hand = ["--model-overrides", {"tpu": False, "use_plasma_view": False}]
+    stock = fairseq("validate", *words, "--path", tmp_path / "new.pt", *by_hand, patches="cpu")
+    ours = fairseq("validate", *words, "--path", folder / "model.pt", *PLUGIN)
+    (expected,) = training.logged(stock, "valid_loss", "valid")
+    assert training.logged(ours, "valid_loss", "valid") == [expected]
 
 
 def test_decoding_with_the_wrong_task_is_refused_with_the_stored_flags(data):

@@ -25,7 +25,7 @@ from ..hooks.torch_adapter import as_loaded
 from ..live import load_weights
 from ..options import Options
 from .commands import decoding_options, settings_of
-from .stored_settings import repairs
+from .stored_settings import complete_task_settings, predated_switches, repairs
 from .training import forget_layers_to_keep, local_path
 
 
@@ -70,10 +70,13 @@ def _build(checkpoint: Checkpoint, overrides: dict[str, Any], task: Any) -> tupl
         f"The stored {key} was {checkpoint.settings.get(key)}, and is read as {value}."
         for key, value in changes.items()
     ]
+    changes.update(predated_switches(checkpoint))
     envelope = as_loaded(with_settings({**checkpoint.envelope, "criterion": None}, changes))
     state = checkpoint_utils.load_checkpoint_to_cpu(_Opened(envelope), overrides)
     cfg = state["cfg"]
-    task = task or tasks.setup_task(cfg.task)
+    if task is None:
+        complete_task_settings(cfg)
+        task = tasks.setup_task(cfg.task)
     if state.get("task_state"):
         task.load_state_dict(state["task_state"])
     known = {"from_checkpoint": True} if "from_checkpoint" in inspect.getfullargspec(task.build_model).args else {}

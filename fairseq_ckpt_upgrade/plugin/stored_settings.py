@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Mapping
 from typing import Any
 
 from fairseq.models import ARCH_MODEL_REGISTRY, MODEL_REGISTRY
 from fairseq.registry import REGISTRIES
 from fairseq.tasks import TASK_REGISTRY
+from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 
 from ..checkpoint import Checkpoint
 from ..checkpoint.repair import PATH_SETTINGS, settings_to_repair
@@ -37,6 +39,15 @@ def _moved_paths(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> dict[s
     if recorded and lost:
         changes.update(lang_dict=None, langs=without_blocks(recorded.codes))
     return changes
+
+
+def _replaced_language_list(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The multilingual task refuses two lists, so the caller's replaces the stored one of either form."""
+    forms = ("langs", "lang_dict")
+    multilingual = issubclass(TASK_REGISTRY[settings.get("task", "translation")], TranslationMultiSimpleEpochTask)
+    if not (multilingual and any(map(overrides.get, forms))):
+        return {}
+    return {key: None for key in forms if settings.get(key) and key not in overrides}
 
 
 def repairs(checkpoint: Checkpoint, overrides: Mapping[str, Any], task: Any) -> dict[str, Any]:
@@ -69,4 +80,26 @@ def repairs(checkpoint: Checkpoint, overrides: Mapping[str, Any], task: Any) -> 
             and checkpoint.envelope.get("args")
         ):
             changes[key] = fallback
-    return {**changes, **(_moved_paths(checkpoint, overrides) if task is None else {})}
+    if task is None:
+        changes.update(_moved_paths(checkpoint, overrides), **_replaced_language_list(settings, overrides))
+    return changes
+
+
+def predated_switches(checkpoint: Checkpoint) -> dict[str, bool]:
+    """Where a file lacks these, fairseq gives its task `bool("${common.tpu}")`, which is on."""
+    return {key: False for key in ("tpu", "use_plasma_view") if key not in checkpoint.settings}
+
+
+def complete_task_settings(cfg: Any) -> None:
+    """A task without a dataclass reads any flag of today's command line, and a file has only those of its day.
+
+    fairseq adds the task's own, but neither its switches nor the general ones.
+    """
+    if not (isinstance(cfg.task, Namespace) and hasattr(cfg.task, "task")):
+        return
+    parser = ArgumentParser()
+    TASK_REGISTRY[cfg.task.task].add_args(parser)
+    own = {action.dest: action.default for action in parser._actions if action.default is not SUPPRESS}
+    for defaults in (own, cfg.get("common"), cfg.get("dataset"), dict.fromkeys(REGISTRIES)):
+        for key, value in (defaults or {}).items():
+            vars(cfg.task).setdefault(key, value)
