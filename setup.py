@@ -35,7 +35,7 @@ setup(
         "dcp": ["torch>=2.5"],
         "safetensors": ["safetensors>=0.8"],
         "transformers": ["safetensors>=0.8", "transformers>=5", "sentencepiece", "protobuf"],
-        "test": ["pytest", "pytest-xdist", "hypothesis", "ctranslate2"],
+        "test": ["pytest", "pytest-xdist", "hypothesis", "ctranslate2", "iopath"],
     },
     entry_points={"console_scripts": ["fairseq-ckpt-upgrade = fairseq_ckpt_upgrade.cli:main"]},
     cmdclass={"build_py": BuildWithStartupHook},

@@ -29,12 +29,17 @@ def __getattr__(name: str) -> Any:
 
 
 def install() -> None:
-    """Make fairseq load checkpoints through this package. Safe to repeat."""
+    """Make fairseq load checkpoints through this package. All or nothing, and safe to repeat."""
     from .compat import import_fairseq
 
     import_fairseq("The plugin")
-    from . import plugin
-
+    try:
+        from . import plugin
+    except ImportError as error:
+        raise UpgradeError(
+            f"can't patch this fairseq: {error}. Use a version that the README lists, or convert the checkpoint "
+            "offline and train without the plugin."
+        ) from error
     plugin.install()
 
 

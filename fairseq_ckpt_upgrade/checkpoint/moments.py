@@ -7,7 +7,8 @@ from typing import Any
 from ..errors import UpgradeError
 from ..layout import Holder, shard_length, shard_range
 from .objects import number
-from .tensors import LazyTensor, concatenate
+from .scales import as_kept
+from .tensors import LazyTensor, concatenate, map_tensors
 from .views import join_widest
 
 
@@ -17,6 +18,11 @@ def rank_slice(whole: LazyTensor, rank: int, world_size: int) -> LazyTensor:
         return whole
     real = whole.elements(*shard_range(whole.numel, rank, world_size))
     return concatenate([real, LazyTensor.zeros(whole.dtype, (shard_length(whole.numel, world_size) - real.numel,))])
+
+
+def rank_entry(whole: dict[str, Any], rank: int, world_size: int) -> dict[str, Any]:
+    """A holder's state as one rank's optimizer keeps it."""
+    return as_kept(map_tensors(whole, lambda tensor: rank_slice(tensor, rank, world_size)))
 
 
 def split_entry(holder: Holder, entry: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -17,12 +17,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from fairseq.distributed import utils as distributed_utils
-from fairseq.models import distributed_fairseq_model
-from fairseq.optim import fp16_optimizer
 from fairseq.trainer import Trainer
 
 from ..errors import UpgradeError
-from .patching import Overlay, swapped, wrap
+from .patching import Overlay, Patch, apply_patches, assign, swapped, wrap
 
 _LAUNCHER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK")
 _requested = False
@@ -60,6 +58,10 @@ def _reduce_scatter(output: torch.Tensor, inputs: list[torch.Tensor], group: Any
 
 @functools.lru_cache(maxsize=None)
 def prepare_fairscale() -> None:
+    apply_patches([Patch("FSDP on CPUs", _fairscale_on_cpus)])
+
+
+def _fairscale_on_cpus() -> None:
     from fairscale.nn.data_parallel import fully_sharded_data_parallel as fsdp
 
     stream = _Stream()
@@ -71,10 +73,11 @@ def prepare_fairscale() -> None:
         current_stream=lambda: stream,
         stream=contextlib.nullcontext,
     )
-    fsdp.torch = Overlay(torch, cuda=cuda)
+    assign(fsdp, "torch", Overlay(torch, cuda=cuda))
     bucketer: Any = sys.modules[fsdp.ReduceScatterBucketer.__module__]
-    fsdp.enable_nccl_base_collectives = bucketer.enable_nccl_base_collectives = False
-    bucketer.dist = Overlay(dist, reduce_scatter=_reduce_scatter)
+    for module in (fsdp, bucketer):
+        assign(module, "enable_nccl_base_collectives", False)
+    assign(bucketer, "dist", Overlay(dist, reduce_scatter=_reduce_scatter))
 
     @wrap(fsdp.FullyShardedDataParallel, "_gather_optim_state", ["self"])
     def gather_into_copies(original: Any, *arguments: Any) -> Any:
@@ -84,7 +87,7 @@ def prepare_fairscale() -> None:
 
     # On a CPU tensor the original can only raise.
     record_stream = torch.Tensor.record_stream
-    torch.Tensor.record_stream = lambda tensor, s: None if s is stream else record_stream(tensor, s)  # type: ignore[assignment,method-assign]
+    assign(torch.Tensor, "record_stream", lambda tensor, s: None if s is stream else record_stream(tensor, s))
 
 
 @contextlib.contextmanager
@@ -120,8 +123,15 @@ def leave_group_at_exit() -> None:
 
 @functools.lru_cache(maxsize=None)
 def _prepare_fairseq() -> None:
+    apply_patches([Patch("half precision and DDP on CPUs", _fairseq_on_cpus)])
+
+
+def _fairseq_on_cpus() -> None:
+    from fairseq.models import distributed_fairseq_model
+    from fairseq.optim import fp16_optimizer
+
     # Flat float32 parameters are kept by device index, which is None for a CPU tensor.
-    fp16_optimizer.torch = Overlay(torch, cuda=Overlay(torch.cuda, current_device=lambda: None))
+    assign(fp16_optimizer, "torch", Overlay(torch, cuda=Overlay(torch.cuda, current_device=lambda: None)))
 
     @wrap(distributed_fairseq_model, "DistributedDataParallel", ["module"])
     def without_device_ids(original: Any, **keywords: Any) -> Any:
@@ -141,7 +151,7 @@ def _prepare_fairseq() -> None:
             return original(self, *arguments, **keywords)
 
 
-def apply() -> None:
+def _launch_on_cpus() -> None:
     @wrap(distributed_utils, "call_main", ["cfg", "main"])
     def call_main(original: Any, cfg: Any, main: Any, **keywords: Any) -> None:
         with _launching(cfg):
@@ -152,3 +162,10 @@ def apply() -> None:
         original(self, *arguments, **keywords)
         if self.device.type == "cpu":
             _prepare_fairseq()
+
+
+PATCHES = (Patch("launching on CPUs", _launch_on_cpus),)
+
+
+def apply() -> None:
+    apply_patches(PATCHES)

@@ -9,11 +9,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from fairscale.nn.data_parallel import fully_sharded_data_parallel as fairscale_fsdp
-from fairseq.distributed.fully_sharded_data_parallel import FullyShardedDataParallel
 
+from ..checkpoint.scales import SCALES
 from . import cpu
-from .patching import wrap
+from .patching import Patch, apply_patches, supply, wrap
+
+
+def _classes() -> tuple[Any, Any]:
+    """fairscale's module and fairseq's wrapper. Imported late, since fairscale may be absent or broken."""
+    from fairscale.nn.data_parallel import fully_sharded_data_parallel
+    from fairseq.distributed.fully_sharded_data_parallel import FullyShardedDataParallel
+
+    return fully_sharded_data_parallel, FullyShardedDataParallel
 
 
 class _LoneGroup:
@@ -29,23 +36,18 @@ class _LoneGroup:
         return self._size
 
 
-def apply() -> None:
-    _supply_lone_group()
-    _fix_construction()
-    _gather_any_optimizer_state()
-    _allow_late_outputs()
-
-
 def _supply_lone_group() -> None:
     """At world size 1 fairseq imports a stand-in group from a test module that fairscale dropped in 0.4.7."""
     if importlib.util.find_spec("fairscale.utils") is None:
-        sys.modules["fairscale.utils"] = types.ModuleType("fairscale.utils")
-    testing = sys.modules.setdefault("fairscale.utils.testing", types.ModuleType("fairscale.utils.testing"))
-    vars(testing).setdefault("DummyProcessGroup", _LoneGroup)
+        supply(sys.modules, "fairscale.utils", types.ModuleType("fairscale.utils"))
+    testing = supply(sys.modules, "fairscale.utils.testing", types.ModuleType("fairscale.utils.testing"))
+    supply(vars(testing), "DummyProcessGroup", _LoneGroup)
 
 
 def _fix_construction() -> None:
-    @wrap(FullyShardedDataParallel, "__init__", ["self"])
+    fairscale_fsdp, wrapper = _classes()
+
+    @wrap(wrapper, "__init__", ["self"])
     def construct(original: Any, self: Any, module: torch.nn.Module, *arguments: Any, **keywords: Any) -> None:
         if not dist.is_initialized() and hasattr(fairscale_fsdp, "ProcessGroupName"):  # it would ask for a second group
             keywords.setdefault("process_group_reduce_scatter", fairscale_fsdp.ProcessGroupName.default)
@@ -59,8 +61,9 @@ def _fix_construction() -> None:
 
 def _allow_late_outputs() -> None:
     """Unflattened parameters are freed one by one, and a pre-norm decoder's inner states then ask for all of them."""
+    fairscale_fsdp, wrapper = _classes()
 
-    @wrap(FullyShardedDataParallel, "_use_full_params", ["self"])
+    @wrap(wrapper, "_use_full_params", ["self"])
     def use_full_params(original: Any, self: Any) -> None:
         if self.has_full_params or self.training_state is not fairscale_fsdp.TrainingState.BACKWARD_POST:
             original(self)
@@ -68,10 +71,11 @@ def _allow_late_outputs() -> None:
 
 def _gather_any_optimizer_state() -> None:
     """fairscale can't consolidate on one rank, with unflattened or frozen parameters, or with a criterion's."""
+    _, wrapper = _classes()
 
-    @wrap(FullyShardedDataParallel, "gather_full_optim_state_dict", ["self", "optim"])
+    @wrap(wrapper, "gather_full_optim_state_dict", ["self", "optim"])
     def gather(original: Any, self: Any, optim: Any, **keywords: Any) -> dict[str, Any] | None:
-        units = [unit for unit in self.modules() if isinstance(unit, FullyShardedDataParallel) and unit.params]
+        units = [unit for unit in self.modules() if isinstance(unit, wrapper) and unit.params]
         unit_of = {parameter: index for index, unit in enumerate(units) for parameter in unit.params}
         parameters = list(optim.params)
         stored = optim.state_dict()
@@ -83,7 +87,13 @@ def _gather_any_optimizer_state() -> None:
         for index, parameter in enumerate(parameters):
             entry = stored["state"].get(index, {})
             shapes = getattr(parameter, "_param_shapes", None) or [getattr(parameter, "_orig_size", parameter.shape)]
-            parts = {key: _gathered(self, value, shapes, parameter in unit_of) for key, value in entry.items()}
+            sharded = parameter in unit_of
+            parts = {
+                key: [_each_ranks(self, value)] * len(shapes)
+                if sharded and key in SCALES.values()
+                else _gathered(self, value, shapes, sharded)
+                for key, value in entry.items()
+            }
             entries += [{key: values[member] for key, values in parts.items()} for member in range(len(shapes))]
             owners += [unit_of.get(parameter) if entry else None] * len(shapes)
         consolidated = {
@@ -102,6 +112,15 @@ def _share_their_numbers(state: dict[int, dict[str, Any]]) -> bool:
     return all(not any(map(torch.is_tensor, each.values())) and each == numbers[0] for each in numbers)
 
 
+def _each_ranks(root: Any, value: Any) -> list[torch.Tensor]:
+    """A number that differs by rank, in fairscale's own form."""
+    own = torch.tensor([float(value)], device=root.compute_device)
+    values = [torch.empty_like(own) for _ in range(root.world_size)] if root.world_size > 1 else [own]
+    if root.world_size > 1:
+        dist.all_gather(values, own, group=root.process_group)
+    return [each.cpu().reshape(()) for each in values]
+
+
 def _gathered(root: Any, value: Any, shapes: list[torch.Size], sharded: bool) -> list[Any]:
     """One value for each member of a parameter. Only rank 0 keeps the tensors."""
     if not torch.is_tensor(value) or not value.dim():
@@ -114,3 +133,15 @@ def _gathered(root: Any, value: Any, shapes: list[torch.Size], sharded: bool) ->
         value = torch.cat([piece.cpu() for piece in pieces])
     sizes = [shape.numel() for shape in shapes]
     return [part.view(shape) for part, shape in zip(value.reshape(-1)[: sum(sizes)].split(sizes), shapes)]
+
+
+PATCHES = (
+    Patch("FSDP on one rank", _supply_lone_group),
+    Patch("FSDP's constructor", _fix_construction),
+    Patch("consolidating FSDP's optimizer state", _gather_any_optimizer_state),
+    Patch("unflattened FSDP parameters", _allow_late_outputs),
+) * (importlib.util.find_spec("fairscale") is not None)
+
+
+def apply() -> None:
+    apply_patches(PATCHES)

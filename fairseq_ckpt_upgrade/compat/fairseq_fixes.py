@@ -4,54 +4,52 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib
+import importlib.util
 import inspect
+import sys
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from fairseq import options
-from fairseq.data import data_utils, language_pair_dataset, token_block_dataset
 from fairseq.distributed import utils as distributed_utils
-from fairseq.modules import dynamic_crf_layer, transformer_layer
-from fairseq.tasks.denoising import DenoisingTask
-from fairseq.tasks.translation_from_pretrained_bart import TranslationFromPretrainedBARTTask
 
-from .patching import Overlay, swapped, wrap
+from .patching import Overlay, Patch, apply_patches, assign, swapped, wrap
 
-
-def apply() -> None:
-    _restore_numpy_names()
-    _trust_own_broadcasts()
-    _allow_bart_with_denoising()
-    _idle_bettertransformer()
-    _keep_layer_lists_as_text()
-    _give_mbarts_task_its_arguments()
+_USE_OLD_NUMPY = (
+    "data.data_utils",
+    "data.language_pair_dataset",
+    "data.token_block_dataset",
+    "modules.dynamic_crf_layer",
+)
 
 
 def _restore_numpy_names() -> None:
     """numpy 1.24 and 2 removed them. Only the modules that use them see them again."""
     if "int" not in vars(np):
         old_numpy = Overlay(np, int=int, float=float, compat=SimpleNamespace(long=int))
-        for module in (data_utils, language_pair_dataset, token_block_dataset, dynamic_crf_layer):
-            module.np = old_numpy
+        for name in _USE_OLD_NUMPY:
+            assign(importlib.import_module(f"fairseq.{name}"), "np", old_numpy)
 
 
 def _trust_own_broadcasts() -> None:
     """From torch 2.6 on, `torch.load` refuses the objects that one rank sends to another."""
     if "weights_only" in inspect.signature(torch.load).parameters:
-        distributed_utils.torch = Overlay(
-            distributed_utils.torch, load=functools.partial(torch.load, weights_only=False)
-        )
+        trusting = functools.partial(torch.load, weights_only=False)
+        assign(distributed_utils, "torch", Overlay(distributed_utils.torch, load=trusting))
 
 
 def _allow_bart_with_denoising() -> None:
     """The task and the model both add --max-source-positions, which argparse refuses."""
+    from fairseq.tasks.denoising import DenoisingTask
+
     if "add_args" not in vars(DenoisingTask):
         return
-    original = DenoisingTask.add_args
 
-    def add_args(parser: argparse.ArgumentParser) -> None:
+    @wrap(DenoisingTask, "add_args", ["parser"])
+    def add_args(original: Any, parser: argparse.ArgumentParser) -> None:
         add_argument = parser.add_argument
 
         def add_once(*flags: str, **details: Any) -> None:
@@ -64,11 +62,10 @@ def _allow_bart_with_denoising() -> None:
         with swapped(parser, "add_argument", add_once):
             original(parser)
 
-    DenoisingTask.add_args = staticmethod(add_args)
-
 
 def _give_mbarts_task_its_arguments() -> None:
     """translation_from_pretrained_bart reads `self.args`, which its base class no longer sets."""
+    from fairseq.tasks.translation_from_pretrained_bart import TranslationFromPretrainedBARTTask
 
     @wrap(TranslationFromPretrainedBARTTask, "__init__", ["self", "args"])
     def construct(original: Any, self: Any, args: Any, *arguments: Any, **keywords: Any) -> None:
@@ -89,9 +86,23 @@ def _keep_layer_lists_as_text() -> None:
         return parsed
 
 
+def _allow_bf16_without_tpu() -> None:
+    """The parser turns on --tpu with --bf16, and the run then ends for lack of torch_xla. Under hydra it doesn't."""
+
+    @wrap(options, "parse_args_and_arch", ["parser", "input_args"], everywhere=True)
+    def parse(original: Any, parser: Any, input_args: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        parsed = original(parser, input_args, *arguments, **keywords)
+        values: Any = vars(parsed[0] if isinstance(parsed, tuple) else parsed)
+        asked = "--tpu" in (sys.argv if input_args is None else input_args)
+        if values.get("bf16") and not asked and importlib.util.find_spec("torch_xla") is None:
+            values["tpu"] = False
+        return parsed
+
+
 def _idle_bettertransformer() -> None:
     """Loading turns on a fast path that crashes on torch 2, and demands keys that flat FSDP files lack."""
-    layer = transformer_layer.TransformerEncoderLayerBase
+    from fairseq.modules.transformer_layer import TransformerEncoderLayerBase as layer
+
     if "_load_from_state_dict" not in vars(layer):
         return
 
@@ -103,3 +114,18 @@ def _idle_bettertransformer() -> None:
         else:
             original(self, state_dict, prefix, *rest)
         self.load_to_BT = False
+
+
+PATCHES = (
+    Patch("numpy's old names", _restore_numpy_names),
+    Patch("broadcasts between ranks", _trust_own_broadcasts),
+    Patch("BART with the denoising task", _allow_bart_with_denoising),
+    Patch("0.12.2's fast path", _idle_bettertransformer),
+    Patch("lists of layers to keep", _keep_layer_lists_as_text),
+    Patch("--bf16 without a TPU", _allow_bf16_without_tpu),
+    Patch("mBART's finetuning task", _give_mbarts_task_its_arguments),
+)
+
+
+def apply() -> None:
+    apply_patches(PATCHES)

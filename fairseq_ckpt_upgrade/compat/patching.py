@@ -1,46 +1,112 @@
-"""How a patch is applied."""
+"""How patches are applied: each whole or not at all, and none twice."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
+import logging
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Any, Callable
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from typing import Any, Callable, NamedTuple
 
-from ..errors import UpgradeError
+from ..errors import UpgradeError, printable
 
 _ABSENT = object()
+# On a wrapper: the replacements that it and the wrappers inside it run.
+_MARK = "_fairseq_ckpt_upgrade_wraps"
+# For each patch that is being applied, what would undo it.
+_undoing: list[contextlib.ExitStack] = []
+
+
+class Patch(NamedTuple):
+    # What it gives, as a warning names it.
+    name: str
+    apply: Callable[[], None]
+    # Whether a load could be silently wrong without it.
+    required: bool = False
+
+
+def apply_patches(patches: Iterable[Patch]) -> None:
+    """If a required patch doesn't fit, nothing stays changed. An optional one is skipped."""
+    skipped = []
+    with contextlib.ExitStack() as undo_all:
+        for patch in patches:
+            _undoing.append(contextlib.ExitStack())
+            try:
+                with _undoing[-1] as undo:
+                    patch.apply()
+                    undo_all.push(undo.pop_all())
+            except Exception as error:
+                cause = (
+                    str(error)
+                    if isinstance(error, UpgradeError)
+                    else f"can't patch {patch.name}: {type(error).__name__}: {error}."
+                )
+                if patch.required:
+                    raise UpgradeError(
+                        f"{cause} Use a version that the README lists, or convert the checkpoint offline and train "
+                        "without the plugin."
+                    ) from error
+                skipped.append(f"{patch.name} ({printable(cause)})")
+            finally:
+                _undoing.pop()
+        undo_all.pop_all()
+    if skipped:
+        logging.getLogger("fairseq_ckpt_upgrade").warning(
+            "fairseq_ckpt_upgrade skipped what does not fit this fairseq: %s.", "; ".join(skipped)
+        )
+
+
+def assign(owner: Any, name: str, value: Any) -> None:
+    """`setattr` that is undone if its patch fails."""
+    _undoing[-1].callback(_restore, owner, name, vars(owner).get(name, _ABSENT))
+    setattr(owner, name, value)
+
+
+def supply(mapping: MutableMapping[str, Any], key: str, value: Any) -> Any:
+    """`setdefault` that is undone if its patch fails."""
+    if key not in mapping:
+        _undoing[-1].callback(mapping.pop, key)
+    return mapping.setdefault(key, value)
+
+
+def _restore(owner: Any, name: str, own: Any) -> None:
+    if own is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, own)
 
 
 def wrap(
     owner: Any, name: str, expects: Sequence[str] = (), everywhere: bool = False
-) -> Callable[[Callable[..., Any]], Any]:
+) -> Callable[[Callable[..., Any]], None]:
     """Decorator: replace `owner.name` with the function, which gets the original as its first argument.
 
     `expects` are the leading parameters that the patch relies on. With `everywhere`, modules that imported the
     original by name get the replacement too.
     """
 
-    def decorate(replacement: Callable[..., Any]) -> Any:
+    def decorate(replacement: Callable[..., Any]) -> None:
         original = getattr(owner, name, None)
         found = list(inspect.signature(original).parameters) if callable(original) else None
         if original is None or found is None or found[: len(expects)] != list(expects):
             raise UpgradeError(
-                f"can't patch {owner.__name__}.{name}: expected the parameters {list(expects)}, found {found}. "
-                "Use a version that the README lists, or convert the checkpoint offline and train without the plugin."
+                f"can't patch {owner.__name__}.{name}: expected the parameters {list(expects)}, found {found}."
             )
+        identity, inside = f"{replacement.__module__}.{replacement.__qualname__}", getattr(original, _MARK, ())
+        if identity in inside:
+            return
 
         @functools.wraps(original)
         def patched(*arguments: Any, **keywords: Any) -> Any:
             return replacement(original, *arguments, **keywords)
 
-        setattr(owner, name, patched)
+        setattr(patched, _MARK, (*inside, identity))
+        assign(owner, name, patched)
         for module in list(sys.modules.values()) if everywhere else ():
             if getattr(module, "__dict__", {}).get(name) is original:
-                setattr(module, name, patched)
-        return patched
+                assign(module, name, patched)
 
     return decorate
 
@@ -52,10 +118,7 @@ def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        if own is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, own)
+        _restore(owner, name, own)
 
 
 class Overlay:

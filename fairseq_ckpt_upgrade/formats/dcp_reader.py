@@ -11,6 +11,7 @@ from typing import Any
 
 from ..checkpoint import Checkpoint, OptimizerState
 from ..checkpoint.objects import Scalar
+from ..checkpoint.scales import true_values
 from ..checkpoint.tensors import LazyTensor
 from ..checkpoint.views import tiled
 from ..errors import UpgradeError
@@ -131,7 +132,7 @@ def _optimizer(folder: _Folder, checkpoint: Checkpoint) -> OptimizerState | None
             "get_state_dict."
         )
         return None
-    entries = {name: plain_entry(entry) for name, entry in entries.items()}
+    entries = {name: true_values(plain_entry(entry)) for name, entry in entries.items()}
     for entry in entries.values():
         if isinstance(entry.get("step"), Scalar):
             entry["step"] = int(entry["step"].value)

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 
 from ..checkpoint import CRITERION_PREFIX, Checkpoint, OptimizerState
 from ..checkpoint.objects import Scalar, number
+from ..checkpoint.scales import without_scales
 from ..checkpoint.tensors import LazyTensor, map_tensors
 from ..hooks.torch_adapter import as_loaded, to_torch
 from . import record
@@ -38,7 +39,9 @@ def _group(checkpoint: Checkpoint, state: OptimizerState) -> dict[str, Any]:
 def _entries(checkpoint: Checkpoint, state: OptimizerState) -> dict[str, dict[str, Any]]:
     """Under first names. torch asks for the state of every trained parameter, so gaps are filled with zeros."""
     entries = {
-        checkpoint.ties.get(n, n): entry for n, entry in state.entries.items() if not n.startswith(CRITERION_PREFIX)
+        checkpoint.ties.get(n, n): without_scales(entry)
+        for n, entry in state.entries.items()
+        if not n.startswith(CRITERION_PREFIX)
     }
     template = next(iter(entries.values()), {})
     for name, shape in (member for holder in state.holders or () for member in holder.members):

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..checkpoint import Checkpoint, OptimizerState, provenance
 from ..checkpoint.provenance import Provenance
+from ..checkpoint.scales import true_values
 from ..checkpoint.tensors import LazyTensor, Weights
 from ..checkpoint.ties import likely_copies, regrouped, shared_storage
 from ..errors import UpgradeError
@@ -96,6 +97,6 @@ def read_single(source: TorchFile, state: dict[str, Any]) -> Checkpoint:
         checkpoint.optimizer = read_optimizer(checkpoint, [state["last_optimizer_state"]], placed.optimizer_holders)
     elif placed.optimizer_by_name is not None:
         named = placed.optimizer_by_name
-        entries = {str(name): plain_entry(entry) for name, entry in named["entries"].items()}
+        entries = {str(name): true_values(plain_entry(entry)) for name, entry in named["entries"].items()}
         checkpoint.optimizer = OptimizerState(entries, dict(named["group"]), dict(named["extras"]), None)
     return checkpoint

@@ -8,6 +8,7 @@ from typing import Any, Callable
 from ..checkpoint import Checkpoint, OptimizerState, provenance
 from ..checkpoint.moments import rank_slice
 from ..checkpoint.objects import Tied
+from ..checkpoint.scales import as_kept
 from ..checkpoint.settings import with_settings
 from ..checkpoint.tensors import LazyTensor, Weights
 from ..checkpoint.views import join_widest
@@ -33,7 +34,8 @@ def single_file(checkpoint: Checkpoint) -> dict[str, Any]:
     content = _content(checkpoint, checkpoint.envelope, checkpoint.weights, checkpoint.averages)
     layout, state, placed = checkpoint.layout, checkpoint.optimizer, Placement(position=checkpoint.position)
     if isinstance(state, OptimizerState) and state.holders is None:
-        placed.optimizer_by_name = {"entries": state.entries, "group": state.group, "extras": state.extras}
+        entries = {name: as_kept(entry) for name, entry in state.entries.items()}
+        placed.optimizer_by_name = {"entries": entries, "group": state.group, "extras": state.extras}
     elif isinstance(state, OptimizerState):
         placed.optimizer_holders = state.holders
         if layout is None:
@@ -41,7 +43,7 @@ def single_file(checkpoint: Checkpoint) -> dict[str, Any]:
         else:
             units = [unit for unit in layout.units if unit.holders]
             unit_of = {holder.key: index for index, unit in enumerate(units) for holder in unit.holders}
-            content["last_optimizer_state"] = write_consolidated(state, unit_of)
+            content["last_optimizer_state"] = write_consolidated(state, unit_of, checkpoint.trained_on)
     elif state is not None:
         content["last_optimizer_state"] = state.stored
     if layout is not None:

@@ -113,6 +113,10 @@ class InputFile:
                 "it changed while it was being read. Wait for its writer, then try again.", path=self.path
             )
 
+    def verify(self) -> None:
+        for region in self.regions:
+            region.verify()
+
     def read(self, offset: int, length: int) -> bytes:
         data = bytearray(length)
         self.read_into(offset, memoryview(data))

@@ -9,9 +9,10 @@ from typing import Any
 
 from ..checkpoint import CRITERION_PREFIX, Checkpoint, OptimizerState, UnnamedState, is_bookkeeping
 from ..checkpoint.dtypes import is_float
-from ..checkpoint.moments import join_entries, rank_slice, split_entry
+from ..checkpoint.moments import join_entries, rank_entry, split_entry
 from ..checkpoint.objects import Scalar, number
-from ..checkpoint.tensors import LazyTensor, Weights, concatenate, map_tensors
+from ..checkpoint.scales import as_consolidated, is_scaled, true_values
+from ..checkpoint.tensors import LazyTensor, Weights, concatenate
 from ..checkpoint.ties import shared_storage
 from ..errors import UpgradeError
 from ..layout import Holder, Member
@@ -26,11 +27,12 @@ def ranks_sharing(holder: Holder, world_size: int) -> int:
 
 
 def plain_entry(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """With numbers read. Consolidation turns a 0-dimensional tensor into a list of each rank's."""
+    """With numbers read. Consolidation turns a 0-dimensional tensor into a list of each rank's, if they differ."""
 
     def plain(value: Any) -> Any:
-        if isinstance(value, list) and value and isinstance(value[0], LazyTensor) and not value[0].shape:
-            value = value[0]
+        if isinstance(value, list) and value and all(isinstance(v, LazyTensor) and not v.shape for v in value):
+            each = list(map(plain, value))
+            return each[0] if len(set(each)) == 1 else each
         return Scalar(value.item(), value.dtype) if isinstance(value, LazyTensor) and not value.shape else value
 
     return {str(key): plain(value) for key, value in entry.items()}
@@ -136,7 +138,9 @@ def read_optimizer(
             raise UpgradeError(f"{reasons[0]}. Some parameters may have been frozen, or the state is another model's.")
         entries: dict[str, dict[str, Any]] = {}
         group = {key: value for key, value in stored[0]["param_groups"][0].items() if key != "params"}
+        places = {m.name: (offset, h.numel) for h in holders if consolidated for m, offset in h.spans()}
         for holder, *parts in zip(listed, *shards):
+            parts = [true_values(part, *places.get(holder.key, ())) for part in parts]
             if whole := parts[0] if ranks_sharing(holder, len(parts)) == 1 else _join_shards(holder, parts):
                 if "step" in group:  # where Apex's FusedAdam keeps it
                     whole.setdefault("step", group["step"])
@@ -169,18 +173,22 @@ def write_optimizer(
     state: OptimizerState, entries: Sequence[dict[str, Any]], rank: int = 0, world_size: int = 1
 ) -> dict[str, Any]:
     """What a rank's optimizer would have saved, given `whole_entries`."""
+    shares = (
+        rank_entry(entry, rank, ranks_sharing(holder, world_size))
+        for holder, entry in zip(state.holders or (), entries)
+    )
+    return _stored(state, list(shares))
 
-    def share(holder: Holder, entry: dict[str, Any]) -> dict[str, Any]:
-        return map_tensors(entry, lambda whole: rank_slice(whole, rank, ranks_sharing(holder, world_size)))
 
-    return _stored(state, list(map(share, state.holders or (), entries)))
-
-
-def write_consolidated(state: OptimizerState, unit_of: Mapping[str, int]) -> dict[str, Any]:
+def write_consolidated(state: OptimizerState, unit_of: Mapping[str, int], world_size: int) -> dict[str, Any]:
     """FSDP's unsharded form: an entry for every member of a unit, with `step` as a number."""
     entries: list[dict[str, Any]] = []
     units = []
     for holder, whole in zip(state.holders or (), whole_entries(state)):
-        entries += split_entry(holder, {key: number(value) for key, value in whole.items()}).values()
+        plain = {key: number(value) for key, value in whole.items()}
+        if is_scaled(whole):
+            ranks = ranks_sharing(holder, world_size)
+            plain = as_consolidated(plain, [rank_entry(whole, rank, ranks) for rank in range(ranks)])
+        entries += split_entry(holder, plain).values()
         units += [unit_of.get(holder.key) if whole else None] * len(holder.members)
     return {**_stored(state, entries), "param_id_map": dict(enumerate(units)), "uncollected_local_ids": []}

@@ -21,6 +21,9 @@ from .model import LiveModel
 from .optimizer import restore
 from .slots import Slot, is_distributed
 
+# Optimizer classes that `--optimizer` names otherwise.
+_KINDS = {"adamw": "adam", "fusedadamv1": "adam", "fusedadamv2": "adam", "cpuadam": "cpu_adam"}
+
 
 def target_of(model: LiveModel, settings: dict[str, Any], task: Any = None) -> Target:
     languages = [*listed(settings.get("langs")), *listed(getattr(task, "langs", None))]
@@ -77,7 +80,10 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any 
             kind = type(inner).__name__.lower()
             world_size = max(slot.world_size for slot in slots)
             target.optimizer = OptimizerTarget(
-                "adam" if kind == "adamw" else kind, world_size=world_size, holders=[slot.holder for slot in slots]
+                _KINDS.get(kind, kind),
+                world_size=world_size,
+                scaled=getattr(inner, "use_fp16_stats", False),
+                holders=[slot.holder for slot in slots],
             )
         return chosen, Request("load", target, keep_optimizer=inner is not None, without_optimizer="optimizer=None")
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import pickle
 import traceback
+import weakref
 from typing import Any, Callable, NamedTuple, TypeVar
 
 import torch
@@ -12,6 +15,41 @@ import torch.distributed as dist
 from ..errors import UpgradeError
 
 T = TypeVar("T")
+
+
+_side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _side_group(group: Any) -> Any:
+    """The same ranks over gloo, made once. NCCL takes no CPU tensor, and keeps a communicator for each peer."""
+    if group not in _side_groups:
+        ranks = (
+            [dist.get_global_rank(group, rank) for rank in range(dist.get_world_size(group))]
+            if group is not dist.group.WORLD
+            else None
+        )
+        # Ranks outside the group never call.
+        apart = {"use_local_synchronization": True} if ranks and len(ranks) < dist.get_world_size() else {}
+        try:
+            _side_groups[group] = dist.new_group(ranks, backend="gloo", **apart)  # type: ignore[arg-type]
+        except RuntimeError as error:
+            raise UpgradeError(
+                f"the ranks can't reach each other over gloo ({error}). Set GLOO_SOCKET_IFNAME to the network "
+                "interface that connects the machines."
+            ) from error
+        atexit.register(_leave, group)
+    return _side_groups[group]
+
+
+def _leave(group: Any) -> None:
+    """A gloo thread that frees its last tensor while Python shuts down aborts the process."""
+    with contextlib.suppress(ValueError, RuntimeError, AssertionError):  # the job may have ended its groups
+        dist.destroy_process_group(_side_groups.pop(group))
+
+
+def _on_cpu() -> contextlib.AbstractContextManager[Any]:
+    """The caller may have made another device the default."""
+    return torch.device("cpu") if hasattr(torch.device, "__enter__") else contextlib.nullcontext()
 
 
 class _Outcome(NamedTuple):
@@ -35,16 +73,15 @@ class Cluster:
 
     def __init__(self, group: Any = None, alone: bool = False) -> None:
         alone = alone or not (dist.is_available() and dist.is_initialized())
-        self._group: Any = None if alone else group or dist.group.WORLD
-        self.rank = 0 if alone else dist.get_rank(self._group)
-        self.size = 1 if alone else dist.get_world_size(self._group)
-        on_gpus = not alone and dist.get_backend(self._group) == "nccl"
-        self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpus else torch.device("cpu")
+        group = None if alone else group or dist.group.WORLD
+        self._group: Any = _side_group(group) if group is not None and dist.get_world_size(group) > 1 else None
+        self.rank = 0 if self._group is None else dist.get_rank(self._group)
+        self.size = 1 if self._group is None else dist.get_world_size(self._group)
         # What a leader may ask the other ranks to do.
         self.services: dict[str, Callable[..., Any]] = {}
 
     def _global(self, rank: int) -> int:
-        return rank if self._group is dist.group.WORLD else dist.get_global_rank(self._group, rank)
+        return dist.get_global_rank(self._group, rank)
 
     def _attempt(self, work: Callable[..., Any], *arguments: Any) -> _Outcome:
         try:
@@ -57,25 +94,27 @@ class Cluster:
 
     def _broadcast(self, value: Any, rank: int) -> Any:
         held = [value]
-        dist.broadcast_object_list(held, self._global(rank), self._group)
+        with _on_cpu():
+            dist.broadcast_object_list(held, self._global(rank), self._group)
         return held[0]
 
     def _gather(self, outcome: _Outcome) -> list[_Outcome]:
         outcomes: list[Any] = [None] * self.size
-        dist.all_gather_object(outcomes, outcome, self._group)
+        with _on_cpu():
+            dist.all_gather_object(outcomes, outcome, self._group)
         return outcomes
 
     def _send(self, outcome: _Outcome, rank: int) -> None:
         data = torch.frombuffer(bytearray(pickle.dumps(outcome)), dtype=torch.uint8)
-        for tensor in (torch.tensor([len(data)]), data):
-            dist.send(tensor.to(self._device), self._global(rank), self._group)
+        for tensor in (torch.tensor([len(data)], device="cpu"), data):
+            dist.send(tensor, self._global(rank), self._group)
 
     def _receive(self, rank: int) -> _Outcome:
-        length = torch.zeros(1, dtype=torch.int64, device=self._device)
+        length = torch.zeros(1, dtype=torch.int64, device="cpu")
         dist.recv(length, self._global(rank), self._group)
-        data = torch.empty(int(length), dtype=torch.uint8, device=self._device)
+        data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
         dist.recv(data, self._global(rank), self._group)
-        outcome: _Outcome = pickle.loads(data.cpu().numpy().data)
+        outcome: _Outcome = pickle.loads(data.numpy().data)
         return outcome
 
     @staticmethod

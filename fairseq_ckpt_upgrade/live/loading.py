@@ -76,7 +76,7 @@ class Loading:
         if name in meta.names_on_meta(self.model):
             return meta.initial_values(self.model, [name])[name]
         spec = self.model.tensors[name]
-        whole = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype))
+        whole = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device="cpu")
         parts = self.cluster.ask_all("initial", name) if self.model.is_sharded else [self._own_part(name)]
         for place, values in filter(None, parts):
             (whole.view(-1) if isinstance(place, slice) else whole)[place] = values
@@ -128,8 +128,9 @@ class Loading:
         copies: list[Copy] = []
 
         def allocate(lazy: LazyTensor) -> torch.Tensor:
-            copies.append(Copy("a stored tensor", lazy, torch.empty(lazy.shape, dtype=getattr(torch, lazy.dtype))))
-            return copies[-1].destination
+            tensor = torch.empty(lazy.shape, dtype=getattr(torch, lazy.dtype), device="cpu")
+            copies.append(Copy("a stored tensor", lazy, tensor))
+            return tensor
 
         value = map_tensors(value, allocate)
         self.transfer.fill(copies)

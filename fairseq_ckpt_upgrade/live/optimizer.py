@@ -10,13 +10,17 @@ import torch
 from ..checkpoint import OptimizerState
 from ..checkpoint.dtypes import is_float
 from ..checkpoint.moments import join_entries
-from ..checkpoint.objects import Scalar
+from ..checkpoint.objects import Scalar, number
+from ..checkpoint.scales import SCALES, as_kept
 from ..checkpoint.tensors import LazyTensor
 from .loading import Loading
+from .model import is_a
 from .slots import Copy, Slot, is_distributed, memory_of
 
 # They choose among torch's implementations, which is the new run's business.
 _NOT_CARRIED = ("foreach", "fused", "capturable", "differentiable", "param_names", "step")
+# Wherever their parameters are.
+_KEEP_STATE_ON_CPU = ("CPUAdam", "DeepSpeedCPUAdam")
 
 
 def restore(
@@ -24,33 +28,33 @@ def restore(
 ) -> None:
     """`slots` are the optimizer's own parameters, in its order.
 
-    Only numbers pass through `load_state_dict`, which would copy every tensor.
+    Only counts pass through `load_state_dict`, which would copy every tensor, and round a scale to float16.
     """
     numbers: dict[int, dict[str, Any]] = {}
-    tensors: list[dict[str, torch.Tensor]] = []
+    direct: list[dict[str, Any]] = []
     copies = []
+    on_cpu = any(is_a(optimizer, name) for name in _KEEP_STATE_ON_CPU)
     for index, slot in enumerate(slots):
-        entry = join_entries(slot.holder, state.entries, slot.world_size > 1)
-        tensors.append({})
+        whole = join_entries(slot.holder, state.entries, slot.world_size > 1)
+        following = [key for key, v in whole.items() if isinstance(v, LazyTensor) and v.shape == slot.holder.shape()]
+        entry = as_kept({**whole, **{key: slot.share(whole[key]) for key in following}})
+        direct.append({key: number(value) for key, value in entry.items() if key in SCALES.values()})
         for key, value in entry.items():
             if isinstance(value, LazyTensor):
                 dtype = slot.tensor.dtype if is_float(value.dtype) else getattr(torch, value.dtype)
                 dtype = (
                     torch.promote_types(dtype, torch.float32) if at_least_float32 and dtype.is_floating_point else dtype
                 )
-                follows = value.shape == slot.holder.shape()
-                if follows and is_distributed(slot.tensor):
+                if key in following and is_distributed(slot.tensor):
                     tensor = torch.empty_like(slot.tensor.detach(), dtype=dtype)
                 else:
-                    tensor = memory_of(slot.tensor).new_empty(
-                        memory_of(slot.tensor).shape if follows else value.shape, dtype=dtype
-                    )
-                tensors[-1][key] = tensor
-                copies.append(
-                    Copy(f"{key} of {slot.holder.key}", slot.share(value) if follows else value, memory_of(tensor))
-                )
+                    like = memory_of(slot.tensor)
+                    shape = like.shape if key in following else value.shape
+                    tensor = torch.empty(shape, dtype=dtype, device="cpu" if on_cpu else like.device)
+                direct[-1][key] = tensor
+                copies.append(Copy(f"{key} of {slot.holder.key}", value, memory_of(tensor)))
         if entry:
-            numbers[index] = {key: _number(value) for key, value in entry.items() if key not in tensors[-1]}
+            numbers[index] = {key: _number(value) for key, value in entry.items() if key not in direct[-1]}
         elif optimizer.state.get(slot.tensor):  # Adagrad makes its state when it is built, and never later
             numbers[index] = optimizer.state[slot.tensor]
     groups = optimizer.state_dict()["param_groups"]
@@ -61,7 +65,7 @@ def restore(
             groups[0]["step"] = next((int(entry["step"]) for entry in numbers.values() if "step" in entry), 0)
     optimizer.load_state_dict({"state": numbers, "param_groups": groups})
     loading.transfer.fill(copies)
-    for slot, entry in zip(slots, tensors):
+    for slot, entry in zip(slots, direct):
         if entry:
             optimizer.state[slot.tensor].update(entry)
 

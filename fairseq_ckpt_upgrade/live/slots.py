@@ -22,6 +22,11 @@ class Copy(NamedTuple):
     destination: torch.Tensor
 
     def run(self) -> None:
+        for _ in self.steps():
+            pass
+
+    def steps(self) -> Iterator[None]:
+        """Copies one chunk at each step."""
         destination = self.destination.detach()
         flat = destination.view(-1) if destination.is_contiguous() else destination.new_empty(destination.numel())
         direct = flat.device.type == "cpu" and dtype_name(flat) == self.source.dtype
@@ -31,13 +36,14 @@ class Copy(NamedTuple):
             position += chunk.numel
             if direct:
                 chunk.read_into(bytes_of(part))
-                continue
-            values = to_torch(chunk)
-            part.copy_(values)
-            if part.dtype is torch.float16 and (part.isinf() & values.to(part.device).isfinite()).any():
-                raise UpgradeError(f"{self.name} has values too large for float16. Load it in float32 or bfloat16.")
-        if not destination.is_contiguous():
-            destination.copy_(flat.view(destination.shape))
+            else:
+                values = to_torch(chunk)
+                part.copy_(values)
+                if part.dtype is torch.float16 and (part.isinf() & values.to(part.device).isfinite()).any():
+                    raise UpgradeError(f"{self.name} has values too large for float16. Load it in float32 or bfloat16.")
+            if position == self.source.numel and not destination.is_contiguous():
+                destination.copy_(flat.view(destination.shape))
+            yield
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:

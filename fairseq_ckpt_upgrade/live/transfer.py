@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import functools
+import hashlib
 import os
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from ..checkpoint.tensors import LazyTensor, Literal, Run, Source, Zeros
 from ..checkpoint.views import Derived
@@ -28,6 +30,27 @@ class _Held(Source):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         assert self.transfer is not None
         buffer[:] = self.transfer.cluster.ask(self.transfer.leader, "held", self.index, offset, len(buffer))
+
+
+class _Delivered(Source):
+    """The chunk that has just been sent to every rank."""
+
+    data: Any = b""
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.data
+
+
+def _identity(tensor: LazyTensor) -> tuple[Any, ...]:
+    """The same on all ranks that want these bytes."""
+
+    def of(source: Source) -> Any:
+        if isinstance(source, Region):
+            return source.file.path, source.start
+        plain = [value for value in vars(source).values() if isinstance(value, (int, float, str, bytes, tuple))]
+        return type(source).__name__, *plain, *map(_identity, source.inputs())
+
+    return tensor.dtype, *((of(source), offset, length) for source, offset, length in tensor.runs)
 
 
 def _sources(tensor: LazyTensor) -> Iterator[Source]:
@@ -131,24 +154,47 @@ class Transfer(Disk):
         return needs
 
     def fill(self, copies: Iterable[Copy]) -> None:
-        """Collective. All ranks read what they can see at once, then take turns to be sent the rest."""
-        streamed: list[Copy] = []
+        """Collective. All ranks read what they can see at once, then take turns to be sent the rest.
 
-        def read_own() -> bool:
+        What several ranks want, as all do under DDP, is fetched by the first of them and broadcast.
+        """
+        streamed: dict[bytes, list[Copy]] = {}
+        delivered, receiving = _Delivered(), {}
+
+        def read_own() -> list[bytes]:
             for item in copies:
                 if self._needs_others(item.source):
-                    streamed.append(item)
+                    key = hashlib.sha256(repr(_identity(item.source)).encode(errors="replace")).digest()
+                    streamed.setdefault(key, []).append(item)
                 else:
                     item.run()
-            return bool(streamed)
+            for key, items in streamed.items():
+                relayed = LazyTensor.over(delivered, items[0].source.dtype, items[0].source.shape)
+                receiving[key] = [item._replace(source=relayed).steps() for item in items]
+            return list(streamed)
 
-        def be_sent() -> None:
-            for item in streamed:
-                item.run()
+        def take(key: bytes, data: bytearray) -> None:
+            delivered.data = data
+            for steps in receiving.get(key, ()):
+                next(steps)
 
-        for rank, waits in enumerate(self.cluster.together(read_own)):
-            if waits:
-                self.cluster.lead(rank, be_sent)
+        def fetch(keys: list[bytes]) -> None:
+            for key in keys:
+                for chunk in streamed[key][0].source.chunks():
+                    if len(wanting[key]) > 1:
+                        self.cluster.ask_all("take", key, chunk.read())
+                    else:
+                        take(key, chunk.read())
+
+        self.cluster.services["take"] = take
+        wanting: dict[bytes, list[int]] = {}
+        turns: dict[int, list[bytes]] = {}
+        for rank, keys in enumerate(self.cluster.together(read_own)):
+            for key in keys:
+                wanting.setdefault(key, []).append(rank)
+                turns.setdefault(wanting[key][0], []).extend([key] * (wanting[key][0] == rank))
+        for rank, keys in turns.items():
+            self.cluster.lead(rank, functools.partial(fetch, keys))
 
     def verify(self, tensors: Iterable[LazyTensor]) -> None:
         """Collective. Each checksum is finished by one rank that sees its file, if possible one that has begun it."""

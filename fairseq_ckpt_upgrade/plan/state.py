@@ -7,6 +7,7 @@ from typing import Any
 
 from ..checkpoint import CRITERION_PREFIX, OptimizerState, UnnamedState
 from ..checkpoint.duplicates import copied_from
+from ..checkpoint.scales import is_scaled, without_scales
 from ..checkpoint.tensors import Fresh, LazyTensor, Origin, Weights, concatenate
 from ..checkpoint.ties import groups
 from ..checkpoint.views import Strided, cast
@@ -127,10 +128,8 @@ def _check_kind(draft: Draft, state: OptimizerState | UnnamedState, target: Targ
             "that criterion."
         )
     entries = list(state.entries.values()) if isinstance(state, OptimizerState) else []
-    if entries and target.settings and ("exp_avg_scale" in entries[0]) != bool(target.settings.get("fp16_adam_stats")):
-        raise UpgradeError(
-            "its moments and this run differ in --fp16-adam-stats, which scales them. Set it as the file's run did."
-        )
+    if wanted.scaled and any(entry and not is_scaled(entry) for entry in entries):
+        raise UpgradeError("its moments have no scales, which this run's optimizer needs. Leave out --fp16-adam-stats.")
 
 
 def _holders_without_model(
@@ -161,7 +160,8 @@ def follow_optimizer(draft: Draft, weights: Weights, ties: dict[str, str]) -> Op
         draft.report.notes.append(f"The optimizer state is passed on as it is, since {stored.reason}")
         return stored
 
-    known = dict(stored.entries)
+    unscaled = target is not None and target.optimizer is not None and not target.optimizer.scaled
+    known = {name: without_scales(entry) if unscaled else entry for name, entry in stored.entries.items()}
     for names in groups(draft.checkpoint.ties):
         if shared := next((known[name] for name in names if name in known), None):
             known.update({name: known.get(name, shared) for name in names})

@@ -39,6 +39,8 @@ class OptimizerTarget:
     # Whether one float32 vector stands for all parameters, as under `--fp16`.
     flat: bool = False
     world_size: int = 1
+    # Whether it keeps its moments in float16, with scales.
+    scaled: bool = False
     # The optimizer's own parameters, where it exists already.
     holders: list[Holder] | None = None
 

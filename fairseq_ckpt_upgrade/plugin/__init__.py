@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 
-from ..compat import cpu, fairseq_fixes, versions
-from . import commands, decoding, resuming, saving, training
+from ..compat import cpu, fairscale_fixes, fairseq_fixes, versions
+from ..compat.patching import apply_patches
+from . import commands, decoding, pretrained, resuming, saving, training
+
+_PARTS = (fairseq_fixes, cpu, fairscale_fixes, commands, training, resuming, saving, decoding, pretrained)
 
 
 @functools.lru_cache(maxsize=None)
 def install() -> None:
+    apply_patches(patch for part in _PARTS for patch in part.PATCHES)
     versions.warn_if_untested()
-    fairseq_fixes.apply()
-    cpu.apply()
-    if importlib.util.find_spec("fairscale") is not None:
-        from ..compat import fairscale_fixes
-
-        fairscale_fixes.apply()
-    for part in (commands, training, resuming, saving, decoding):
-        part.apply()

@@ -17,7 +17,7 @@ from omegaconf import OmegaConf, open_dict
 
 from ..checkpoint.settings import read_settings
 from ..compat import cpu
-from ..compat.patching import wrap
+from ..compat.patching import Patch, wrap
 from ..errors import UpgradeError
 from ..options import Options, add_arguments, given_in
 
@@ -91,7 +91,7 @@ def _end_quietly_on_refusal() -> None:
         sys.excepthook = hook
 
 
-def apply() -> None:
+def _add_options() -> None:
     @wrap(fairseq_options, "parse_args_and_arch", ["parser"], everywhere=True)
     def parse(original: Any, parser: Any, *arguments: Any, **keywords: Any) -> Any:
         add_arguments(parser, "--upgrade-")
@@ -111,12 +111,17 @@ def apply() -> None:
                 cfg.upgrade = given  # where `+upgrade.NAME=` puts it under hydra
         return cfg
 
-    # Under hydra the plugin is imported inside `main`, and this is the next call.
+
+def _follow_hydra() -> None:
+    """Under hydra the plugin is imported inside `main`, and this is the next call."""
+
     @wrap(initialize, "add_defaults", ["cfg"], everywhere=True)
     def add_defaults(original: Any, cfg: Any) -> None:
         original(cfg)
         cpu.note_configuration(cfg)
 
+
+def _guard_workers() -> None:
     @wrap(distributed_utils, "call_main", ["cfg", "main"])
     def call_main(original: Any, cfg: Any, main: Callable[..., Any], **keywords: Any) -> None:
         try:
@@ -125,3 +130,10 @@ def apply() -> None:
             if error.exit_code != _REFUSED:
                 raise
             sys.exit(_REFUSED)
+
+
+PATCHES = (
+    Patch("our options", _add_options, required=True),
+    Patch("--cpu under hydra", _follow_hydra),
+    Patch("spawned workers", _guard_workers, required=True),
+)

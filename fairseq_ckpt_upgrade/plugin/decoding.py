@@ -1,4 +1,4 @@
-"""fairseq's other ways of loading: for generation, validation, `from_pretrained` and pretrained components."""
+"""fairseq's loaders for generation, validation and `from_pretrained`."""
 
 from __future__ import annotations
 
@@ -9,13 +9,11 @@ from typing import Any
 
 import torch
 from fairseq import checkpoint_utils, tasks
-from fairseq.models import FairseqDecoder, FairseqEncoder
-from torch import nn
 
 from ..checkpoint import Checkpoint
 from ..checkpoint.repair import renamed_settings
 from ..checkpoint.settings import read_settings, with_settings
-from ..compat.patching import Overlay, swapped, wrap
+from ..compat.patching import Overlay, Patch, swapped, wrap
 from ..errors import UpgradeError
 from ..formats import exists, is_torch_file, read_checkpoint
 from ..formats.fairseq_files import single_file
@@ -25,8 +23,9 @@ from ..hooks.torch_adapter import as_loaded
 from ..live import load_weights
 from ..options import Options
 from .commands import decoding_options, settings_of
+from .remote import local_path
 from .stored_settings import complete_task_settings, predated_switches, repairs
-from .training import forget_layers_to_keep, local_path
+from .training import forget_layers_to_keep
 
 
 @dataclasses.dataclass
@@ -39,8 +38,9 @@ class _Opened(os.PathLike):
         return os.devnull
 
 
-def _read_whole(path: str) -> dict[str, Any]:
+def read_whole(path: str) -> dict[str, Any]:
     """What `torch.load` would give, without running the file's code."""
+    path = local_path(path)
     if is_torch_file(path):
         source = read_torch_file(path)
         content, files = source.content, [source.file]
@@ -48,13 +48,13 @@ def _read_whole(path: str) -> dict[str, Any]:
         checkpoint = read_checkpoint(path)
         content, files = single_file(dataclasses.replace(checkpoint, optimizer=None)), checkpoint.files
     state: dict[str, Any] = as_loaded(with_settings(content, renamed_settings(read_settings(content))))
-    for region in (region for file in files for region in file.regions):
-        region.verify()
+    for file in files:
+        file.verify()
     close_all()
     return state
 
 
-def _lenient(options: Options) -> Options:
+def lenient(options: Options) -> Options:
     """What `strict=False` means."""
     return dataclasses.replace(options, allow_new=("*",), allow_unused=("*",))
 
@@ -76,7 +76,9 @@ def _build(checkpoint: Checkpoint, overrides: dict[str, Any], task: Any) -> tupl
     cfg = state["cfg"]
     if task is None:
         complete_task_settings(cfg)
-        task = tasks.setup_task(cfg.task)
+        # Where fairseq's own loader says so, a task ignores the stored keys that it lacks.
+        knows = "from_checkpoint" in inspect.unwrap(tasks.setup_task).__code__.co_consts
+        task = tasks.setup_task(cfg.task, **({"from_checkpoint": True} if knows else {}))
     if state.get("task_state"):
         task.load_state_dict(state["task_state"])
     known = {"from_checkpoint": True} if "from_checkpoint" in inspect.getfullargspec(task.build_model).args else {}
@@ -85,10 +87,10 @@ def _build(checkpoint: Checkpoint, overrides: dict[str, Any], task: Any) -> tupl
     return model, cfg, task
 
 
-def apply() -> None:
+def _load_through_engine() -> None:
     @wrap(checkpoint_utils, "load_checkpoint_to_cpu", ["path", "arg_overrides"], everywhere=True)
     def load_to_cpu(original: Any, path: Any, *arguments: Any, **keywords: Any) -> Any:
-        state = path.state if isinstance(path, _Opened) else _read_whole(local_path(os.fspath(path)))
+        state = path.state if isinstance(path, _Opened) else read_whole(os.fspath(path))
         with swapped(checkpoint_utils, "torch", Overlay(torch, load=lambda *_, **__: state)):
             return original(os.devnull, *arguments, **keywords)
 
@@ -106,7 +108,8 @@ def apply() -> None:
         state: Any = None,
     ) -> Any:
         paths = [local_path(f"{stem}{suffix or ''}{extension}") for stem, extension in map(os.path.splitext, filenames)]
-        if state is not None or (num_shards > 1 and not all(map(exists, paths))):  # model-parallel parts
+        parallel = "-model_part-" in (suffix or "") or (num_shards > 1 and not all(map(exists, paths)))
+        if state is not None or parallel:
             return original(filenames, arg_overrides, task, strict, suffix, num_shards, state)
         options = decoding_options(arg_overrides)
         models, cfg = [], None
@@ -117,7 +120,7 @@ def apply() -> None:
             load_weights(
                 model,
                 checkpoint,
-                options if strict or num_shards > 1 else _lenient(options),
+                options if strict or num_shards > 1 else lenient(options),
                 "decode",
                 settings_of(cfg),
                 task,
@@ -126,21 +129,5 @@ def apply() -> None:
             models.append(model)
         return models, cfg, task
 
-    @wrap(checkpoint_utils, "load_pretrained_component_from_model", ["component", "checkpoint"], everywhere=True)
-    def load_component(original: Any, component: Any, checkpoint: str, strict: bool = True) -> Any:
-        if not isinstance(component, (FairseqEncoder, FairseqDecoder)):
-            return original(component, checkpoint)
-        stack = "encoder" if isinstance(component, FairseqEncoder) else "decoder"
-        opened = read_checkpoint(local_path(os.fspath(checkpoint)))
-        others = tuple(
-            sorted(
-                {
-                    name.partition(".")[0] + "*"
-                    for name in opened.weights
-                    if not name.startswith((stack, "decoder.sentence_", "decoder.lm_head."))
-                }
-            )
-        )
-        options = Options(allow_unused=others)
-        load_weights(nn.ModuleDict({stack: component}), opened, options if strict else _lenient(options), "load", {})
-        return component
+
+PATCHES = (Patch("loading for decoding", _load_through_engine, required=True),)

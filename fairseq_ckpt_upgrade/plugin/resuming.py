@@ -7,15 +7,17 @@ import re
 from typing import Any
 
 from fairseq import checkpoint_utils
+from fairseq.trainer import Trainer
 
-from ..compat.patching import Overlay, wrap
+from ..compat.patching import Overlay, Patch, wrap
 from ..errors import UpgradeError
 from ..formats import exists, read_checkpoint
 from ..formats.shards import Disk, ranks_among, set_name, shard_path
 from ..live.transfer import Transfer
+from .remote import local_path
 from .saving import is_staged
 from .target import cluster_of, left_to_fairseq
-from .training import Choice, ChosenPath, local_path
+from .training import Choice, ChosenPath
 
 _LAST = "checkpoint_last.pt"
 _RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_meters", "reset_dataloader")
@@ -66,17 +68,16 @@ def _last_save(cfg: Any, disk: Disk, sharded: bool) -> tuple[str | None, list[st
     return best and best[1], warnings
 
 
-def _named(flag: str, path: str, suffix: str, disk: Disk, sharded: bool) -> str:
-    stem, extension = os.path.splitext(local_path(path))
-    names = disk.names_in(os.path.dirname(stem))
-    for name in dict.fromkeys([stem + suffix + extension, stem + extension]):
-        if len(forms := _forms(name, names, sharded)) > 1:
+def _named(flag: str, path: str, suffix: str, disk: Disk, sharded: bool) -> tuple[str, list[str]]:
+    stem, extension = os.path.splitext(path)
+    for name in map(local_path, dict.fromkeys([stem + suffix + extension, path])):
+        if len(forms := _forms(name, disk.names_in(os.path.dirname(name)), sharded)) > 1:
             best, errors = _newest(forms, disk)
             if errors or best is None:
                 raise errors[0]
-            return best[1]
+            return best[1], [f"{flag} names both a file and a shard set. The later one was read: {best[1]}."]
         if exists(name, disk):
-            return name
+            return name, []
     raise UpgradeError(
         f"no such file, nor a shard set of that name. Correct {flag}, or leave it out to start from random weights.",
         path=path,
@@ -92,7 +93,8 @@ def _choose(cfg: Any, disk: Disk, sharded: bool) -> Choice:
             "--finetune-from-model resets everything itself. Leave out --restore-file and the --reset-* flags."
         )
     if cfg.restore_file != _LAST:
-        choice = Choice(_named("--restore-file", cfg.restore_file, suffix, disk, sharded), **resets)  # type: ignore[arg-type]
+        named, warnings = _named("--restore-file", cfg.restore_file, suffix, disk, sharded)
+        choice = Choice(named, **resets, warnings=warnings)
         if exists(last, disk) and os.path.realpath(set_name(choice.path)) != os.path.realpath(last):
             choice.warnings.append(
                 f"{last} exists, and --restore-file passes over it: a requeued job starts over each time. "
@@ -101,12 +103,12 @@ def _choose(cfg: Any, disk: Disk, sharded: bool) -> Choice:
         return choice
     first = getattr(cfg, "continue_once", None)
     path, warnings = _last_save(cfg, disk, sharded)
-    if path is not None or exists(local_path(last)):
-        return Choice(
-            path or local_path(last), **resets, requeued=bool(first or cfg.finetune_from_model), warnings=warnings
-        )
+    found = path or local_path(last)
+    if path is not None or exists(found):
+        return Choice(found, **resets, requeued=bool(first or cfg.finetune_from_model), warnings=warnings)
     if first is not None:
-        return Choice(_named("--continue-once", first, "", disk, sharded), **resets)  # type: ignore[arg-type]
+        named, warnings = _named("--continue-once", first, "", disk, sharded)
+        return Choice(named, **resets, warnings=warnings)
     if cfg.finetune_from_model is not None:
         pretrained = local_path(cfg.finetune_from_model)
         if not exists(pretrained, disk):
@@ -117,10 +119,10 @@ def _choose(cfg: Any, disk: Disk, sharded: bool) -> Choice:
     return Choice(last, **resets)  # type: ignore[arg-type]
 
 
-def apply() -> None:
+def _choose_the_file() -> None:
     @wrap(checkpoint_utils, "load_checkpoint", ["cfg", "trainer"], everywhere=True)
     def load_checkpoint(original: Any, cfg: Any, trainer: Any, **keywords: Any) -> Any:
-        if left_to_fairseq(trainer.cfg):
+        if not isinstance(trainer, Trainer) or left_to_fairseq(trainer.cfg):
             return original(cfg, trainer, **keywords)
         cluster = cluster_of(trainer)
         disk = Transfer(cluster)
@@ -134,3 +136,6 @@ def apply() -> None:
             trainer, load_checkpoint=lambda _, *arguments, **named: trainer.load_checkpoint(path, *arguments, **named)
         )
         return original(decided, redirected, **keywords)
+
+
+PATCHES = (Patch("which file a job starts from", _choose_the_file, required=True),)

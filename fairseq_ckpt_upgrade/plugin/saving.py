@@ -18,11 +18,10 @@ from fairseq.trainer import Trainer
 from .. import __version__
 from ..checkpoint import Checkpoint, provenance
 from ..checkpoint.provenance import Provenance
-from ..compat.patching import Overlay, swapped, wrap
+from ..compat.patching import Overlay, Patch, swapped, wrap
 from ..formats import placement
 from ..formats.placement import Placement
 from ..formats.publish import sync, writing
-from ..formats.shards import set_name
 from ..live.cluster import Cluster
 from ..live.model import LiveModel
 from ..report import Report
@@ -49,7 +48,7 @@ def note_rules(trainer: Any, loaded: Checkpoint, report: Report) -> None:
 
 def is_staged(name: str, suffix: str) -> bool:
     """`checkpoint_last.UPDATES-shardN.pt` exists only while `checkpoint_last` is being replaced, or after a kill."""
-    return bool(re.fullmatch(rf"checkpoint_last\.\d+{re.escape(suffix)}\.pt", set_name(name)))
+    return bool(re.fullmatch(rf"checkpoint_last\.\d+{re.escape(suffix)}-shard\d+\.pt", name))
 
 
 def _saves_shards(trainer: Any) -> bool:
@@ -115,7 +114,7 @@ def _save_atomically(original: Any, cfg: Any, trainer: Any, *arguments: Any, **k
     return last if result == staged else result
 
 
-def apply() -> None:
+def _add_record() -> None:
     @wrap(Trainer, "state_dict", ["self"])
     def state_dict(original: Any, self: Any) -> Any:
         state = original(self)
@@ -123,9 +122,15 @@ def apply() -> None:
             state.update(_record(self))
         return state
 
+
+def _make_atomic() -> None:
     @wrap(checkpoint_utils, "save_checkpoint", ["cfg", "trainer"], everywhere=True)
     def save_checkpoint(original: Any, cfg: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
         remote = PathManager.path_requires_pathmanager(cfg.save_dir)
-        if cfg.no_save or cfg.write_checkpoints_asynchronously or remote or left_to_fairseq(trainer.cfg):
+        ours = isinstance(trainer, Trainer) and not left_to_fairseq(trainer.cfg)
+        if not ours or cfg.no_save or cfg.write_checkpoints_asynchronously or remote:
             return original(cfg, trainer, *arguments, **keywords)
         return _save_atomically(original, cfg, trainer, *arguments, **keywords)
+
+
+PATCHES = (Patch("our record in each save", _add_record), Patch("atomic saves", _make_atomic))

@@ -58,6 +58,7 @@ def training_target(cfg: Any, task: Any, model: LiveModel, criterion: nn.Module,
         type(criterion).__name__,
         flat=common.fp16 and not (is_fsdp(cfg) or common.memory_efficient_fp16 or common.fp16_no_flatten_grads),
         world_size=world_size if is_fsdp(cfg) else 1,
+        scaled=bool(getattr(cfg.optimizer, "fp16_adam_stats", False)),
     )
     return target
 

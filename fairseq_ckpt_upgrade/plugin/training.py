@@ -7,12 +7,11 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from fairseq.file_io import PathManager
 from fairseq.logging import meters, metrics
 from fairseq.trainer import Trainer
 
 from ..checkpoint import Checkpoint, OptimizerState, UnnamedState
-from ..compat.patching import wrap
+from ..compat.patching import Patch, wrap
 from ..errors import UpgradeError
 from ..formats import exists
 from ..formats.optimizer_state import whole_entries, write_optimizer
@@ -26,6 +25,7 @@ from ..options import Options
 from ..plan.draft import Request
 from . import saving
 from .commands import training_options
+from .remote import local_path
 from .target import cluster_of, language_lists, left_to_fairseq, training_target
 
 
@@ -49,12 +49,6 @@ class ChosenPath(str):
     choice: Choice
 
 
-def local_path(path: str) -> str:
-    """iopath may stand for a remote store."""
-    remote = PathManager.path_requires_pathmanager(path) and PathManager.exists(path)
-    return str(PathManager.get_local_path(path)) if remote else path
-
-
 def forget_layers_to_keep(cfg: Any) -> None:
     """As fairseq does after pruning, so that a model built from the saved settings is not pruned again."""
     for stack in ("encoder", "decoder"):
@@ -62,6 +56,16 @@ def forget_layers_to_keep(cfg: Any) -> None:
             if kept := getattr(owner, f"{prefix}layers_to_keep", None):
                 setattr(owner, f"{prefix}layers", len(str(kept).split(",")))
                 setattr(owner, f"{prefix}layers_to_keep", None)
+
+
+def _set_loss_scale(scaler: Any, scale: float) -> bool:
+    """Under --amp the scaler is torch's, which has no state where it is switched off."""
+    if hasattr(scaler, "loss_scale"):
+        scaler.loss_scale = scale
+        return True
+    if state := scaler.state_dict():
+        scaler.load_state_dict({**state, "scale": float(scale)})
+    return bool(state)
 
 
 def _restore_optimizer(trainer: Any, loading: Loading, state: OptimizerState | UnnamedState) -> None:
@@ -80,9 +84,9 @@ def _restore_optimizer(trainer: Any, loading: Loading, state: OptimizerState | U
             "this optimizer arranges its parameters in a way that we don't know. Pass --reset-optimizer."
         )
     restore(loading, optimizer.optimizer, slots, state, at_least_float32=True)
-    if "loss_scale" in state.extras and getattr(optimizer, "scaler", None) is not None:
-        optimizer.scaler.loss_scale = state.extras["loss_scale"]
-        loading.report.carried.append("loss scale")
+    if (scaler := getattr(optimizer, "scaler", None)) is not None:
+        carried = "loss_scale" in state.extras and _set_loss_scale(scaler, state.extras["loss_scale"])
+        (loading.report.carried if carried else loading.report.reset).append("loss scale")
     if trainer.cfg.optimization.use_bmuf:
         optimizer.initial_state = optimizer.state_dict()
 
@@ -208,7 +212,7 @@ def _load(trainer: Any, choice: Choice, overrides: Any) -> dict[str, Any]:
     return extra
 
 
-def apply() -> None:
+def _load_through_engine() -> None:
     @wrap(
         Trainer,
         "load_checkpoint",
@@ -229,7 +233,7 @@ def apply() -> None:
         cluster = cluster_of(self)
         saving.name_run(self, cluster)
         choice = getattr(filename, "choice", None) or Choice(
-            local_path(os.fspath(filename)), reset_optimizer, reset_lr_scheduler, reset_meters
+            cluster.lead(0, lambda: local_path(os.fspath(filename))), reset_optimizer, reset_lr_scheduler, reset_meters
         )
         disk = Transfer(cluster)
         if not cluster.lead(0, lambda: exists(choice.path, disk)):
@@ -237,3 +241,6 @@ def apply() -> None:
             logger.info("No existing checkpoint found %s", filename)
             return None
         return _load(self, choice, optimizer_overrides)
+
+
+PATCHES = (Patch("the trainer's load", _load_through_engine, required=True),)

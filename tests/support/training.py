@@ -61,7 +61,6 @@ class Run:
         parser = options.get_training_parser()
         arguments = options.parse_args_and_arch(parser)
         cfg = self.cfg = dataclass_utils.convert_namespace_to_omegaconf(arguments)
-        cfg.common.tpu = False  # which --bf16 turns on, except under hydra
         np.random.seed(cfg.common.seed)
         utils.set_torch_seed(cfg.common.seed)
         self.task = tasks.setup_task(cfg.task)
