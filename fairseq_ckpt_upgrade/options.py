@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import fnmatch
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -82,6 +83,9 @@ class Options:
                 raise UpgradeError(f"{self.flag(name)} takes pairs joined by '=', and got {item}.")
             result.append((left.strip(), right.strip()))
         return result
+
+    def allows_unused(self, name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, glob) for glob in self.allow_unused)
 
     def for_own_save(self) -> Options:
         return dataclasses.replace(self, **{name: getattr(Options, name) for name in FOR_PRETRAINED})

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +15,13 @@ from .errors import printable
 
 FORMAT_VERSION = 1
 _NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
+
+
+def is_report(path: str) -> bool:
+    """Whether the file begins as `to_json` does."""
+    with contextlib.suppress(OSError), open(path if os.path.isfile(path) else os.devnull, "rb") as stream:
+        return bool(re.match(rb'\{\s*"format_version": \d+,\s*"source": ', stream.read(100)))
+    return False
 
 
 def few(items: Sequence[str], most: int = 6) -> str:

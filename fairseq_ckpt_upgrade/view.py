@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import copy
+import functools
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Mapping
 
+from .checkpoint import Checkpoint
+from .checkpoint.objects import Constructed, map_values
+from .checkpoint.symbols import Vocabulary
 from .formats import read_checkpoint
 from .formats.files import regions_of
 from .formats.torch_reader import blaming
@@ -21,8 +24,20 @@ if TYPE_CHECKING:
 class CheckpointView(Mapping[str, "torch.Tensor"]):
     """Today's names, each with a tensor that is read when it is asked for."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._weights = plan, plan.result.weights
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._plan = self._planned(uses_symbols=False)
+        self._weights = self._plan.result.weights
+
+    def _planned(self, uses_symbols: bool) -> Plan:
+        with blaming(self._checkpoint.path):
+            return make_plan(self._checkpoint, Options(prefix=""), Request("load", uses_symbols=uses_symbols))
+
+    @functools.cached_property
+    def _vocabularies(self) -> dict[str, Vocabulary]:
+        """Checking a seal reads its matrix, so that waits until somebody asks."""
+        sealed = self._checkpoint.provenance and self._checkpoint.provenance.seals
+        return (self._planned(uses_symbols=True) if sealed else self._plan).vocabularies
 
     def __getitem__(self, name: str) -> torch.Tensor:
         from .hooks.torch_adapter import to_torch
@@ -53,7 +68,7 @@ class CheckpointView(Mapping[str, "torch.Tensor"]):
     @property
     def settings(self) -> dict[str, Any]:
         """The stored settings, by flag name."""
-        return copy.deepcopy(self._plan.result.settings)
+        return dict(map_values(self._plan.result.settings, lambda v: v.build() if isinstance(v, Constructed) else v))
 
     @property
     def updates(self) -> int:
@@ -61,12 +76,10 @@ class CheckpointView(Mapping[str, "torch.Tensor"]):
 
     def symbols(self, side: str = "target") -> list[str | None] | None:
         """Each row's symbol. None stands for a word that isn't known, or for a side of which nothing is."""
-        vocabulary = self._plan.vocabularies.get(side)
+        vocabulary = self._vocabularies.get(side)
         return None if vocabulary is None else vocabulary.symbols
 
 
 def open_checkpoint(path: str | os.PathLike[str]) -> CheckpointView:
     """Open a checkpoint of any form and age without running its code. Raises UpgradeError."""
-    checkpoint = read_checkpoint(os.fspath(path))
-    with blaming(checkpoint.path):
-        return CheckpointView(make_plan(checkpoint, Options(prefix=""), Request("load")))
+    return CheckpointView(read_checkpoint(os.fspath(path)))

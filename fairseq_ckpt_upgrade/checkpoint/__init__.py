@@ -14,6 +14,8 @@ from .tensors import Weights
 
 # The criterion's parameters share the optimizer with the model's.
 CRITERION_PREFIX = "criterion:"
+# Where the envelope keeps the state dict's `_metadata`, by which modules tell their old forms.
+MODULE_VERSIONS = "model._metadata"
 
 
 def is_bookkeeping(name: str) -> bool:
@@ -61,10 +63,14 @@ class Checkpoint:
     layout: Layout | None = None
     shard_count: int | None = None
     provenance: Provenance | None = None
+    # Whether a script has saved it again since our tool wrote it.
+    saved_again: bool = False
     # The rank count and each rank's batches when the run saved, where resharding has rounded them since.
     position: tuple[int, int] | None = None
     # The open files behind the tensors, and what the reader has to say about them.
     files: list[Any] = field(default_factory=list)
+    # The other files that were read for it: an index, a configuration, a tokenizer.
+    companions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -98,9 +104,11 @@ class Checkpoint:
 
     @property
     def saved_position(self) -> tuple[int, int]:
-        return self.position or (
-            self.trained_on,
-            self.extra_state.get("train_iterator", {}).get("iterations_in_epoch", 0),
+        stored = self.extra_state.get("train_iterator", {}).get("iterations_in_epoch", 0)
+        ranks, batches = self.position or (self.trained_on, stored)
+        # A script may have moved the stored position since ours was recorded.
+        return (
+            (ranks, batches) if stored in (batches, ranks * batches // self.trained_on) else (self.trained_on, stored)
         )
 
     def iterator_for(self, world_size: int) -> dict[str, Any]:

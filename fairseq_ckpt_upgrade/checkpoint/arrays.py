@@ -48,7 +48,8 @@ def largest_difference(first: LazyTensor, second: LazyTensor, stop_early: bool =
         if left.dtype == right.dtype and left_data == right_data:
             continue
         with np.errstate(invalid="ignore"):
-            a, b = decode(left_data, left.dtype).astype("f8"), decode(right_data, right.dtype).astype("f8")
+            wide = "c16" if "complex" in left.dtype + right.dtype else "f8"
+            a, b = decode(left_data, left.dtype).astype(wide), decode(right_data, right.dtype).astype(wide)
             differing = (a != b) & ~(np.isnan(a) & np.isnan(b))
             gaps = np.nan_to_num(np.abs(a - b)[differing], nan=math.inf, posinf=math.inf)
         largest = max(largest, float(gaps.max(initial=0.0)))

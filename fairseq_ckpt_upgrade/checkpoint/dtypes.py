@@ -16,6 +16,8 @@ DTYPES = {
     "float32": DType(4, "FloatStorage", "f"),
     "float16": DType(2, "HalfStorage", "e"),
     "bfloat16": DType(2, "BFloat16Storage", "f"),  # the upper half of a float32
+    "complex128": DType(16, "ComplexDoubleStorage", "dd"),
+    "complex64": DType(8, "ComplexFloatStorage", "ff"),
     "int64": DType(8, "LongStorage", "q"),
     "int32": DType(4, "IntStorage", "i"),
     "int16": DType(2, "ShortStorage", "h"),

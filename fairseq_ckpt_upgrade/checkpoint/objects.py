@@ -2,8 +2,41 @@
 
 from __future__ import annotations
 
+import importlib
+import math
+import re
+from argparse import Namespace
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
+
+from ..errors import UpgradeError
+
+_LETTERS = {str: "s", int: "i", float: "f", bytes: "b", type(None): "n", dict: "d", tuple: "t"}
+# Constructors that only make data, each with the kinds of its arguments, by those letters. `c` is another of these.
+_HARMLESS = {
+    "builtins.bytearray": "b?",
+    "builtins.complex": "ff",
+    "builtins.frozenset": "t",
+    "builtins.range": "iii",
+    "builtins.slice": "[in]{3}",
+    "collections.Counter": "d",
+    "collections.deque": "t[in]",
+    "datetime.date": "b",
+    "datetime.datetime": "bc?",
+    "datetime.time": "bc?",
+    "datetime.timedelta": "iii",
+    "datetime.timezone": "cs?",
+    "decimal.Decimal": "s",
+    "fractions.Fraction": "ii",
+    "numpy.dtype": "s",
+    "numpy.ndarray": "tscins",
+    "pathlib.PosixPath": "s*",
+    "pathlib.PurePosixPath": "s*",
+    "pathlib.PureWindowsPath": "s*",
+    "torch.device": "si?",
+}
+_TORCH_DTYPE = re.compile(r"torch\.(b?float|u?int|complex)(8|16|32|64|128)|torch\.bool")
+_ARRAY_DTYPE = re.compile(r"[<>|]([biufcSU])(\d{1,9})")
 
 
 class Size(tuple):
@@ -15,6 +48,39 @@ class StoredDictionary:
     """A `fairseq.data.Dictionary`, by its attributes."""
 
     attributes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Constructed:
+    """An array, a path, a counter or the like, as the call that makes it. Without arguments, a name: a torch dtype."""
+
+    path: str
+    arguments: tuple[Any, ...] | None
+    MODULES = tuple({path.partition(".")[0] + "." for path in _HARMLESS})
+
+    @property
+    def is_harmless(self) -> bool:
+        if self.arguments is None:
+            return bool(_TORCH_DTYPE.fullmatch(self.path))
+        letters = "".join("c" if isinstance(a, Constructed) else _LETTERS.get(type(a), "?") for a in self.arguments)
+        if self.path not in _HARMLESS or not re.fullmatch(_HARMLESS[self.path], letters):
+            return False
+        if self.path == "numpy.ndarray":  # numpy believes a dtype of objects, and any strides
+            shape, dtype, data, offset, _, order = self.arguments
+            kind = _ARRAY_DTYPE.fullmatch(dtype)
+            if not kind or data.path != "builtins.bytearray" or not all(type(n) is int and n >= 0 for n in shape):
+                return False
+            size = math.prod(shape) * int(kind[2]) * (4 if kind[1] == "U" else 1)
+            return offset == 0 and order in ("C", "F") and size == sum(map(len, data.arguments))
+        return self.path != "numpy.dtype" or bool(_ARRAY_DTYPE.fullmatch(self.arguments[0]))
+
+    def build(self) -> Any:
+        module, _, name = self.path.rpartition(".")
+        try:
+            made = getattr(importlib.import_module(module), name)
+            return made if self.arguments is None else made(*self.arguments)
+        except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+            raise UpgradeError(f"a stored {self.path} is damaged: {error}. Copy or download it again.") from error
 
 
 @dataclass(frozen=True)
@@ -34,3 +100,25 @@ class Scalar(NamedTuple):
 
 def number(value: Any) -> Any:
     return value.value if isinstance(value, Scalar) else value
+
+
+def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Copy nested containers. `change` gets each value, and each container after what it holds."""
+
+    def inner(item: Any) -> Any:
+        return map_values(item, change)
+
+    if isinstance(value, dict):
+        copy = type(value)((inner(key), inner(item)) for key, item in value.items())
+        if hasattr(value, "__dict__"):  # torch's `_metadata`
+            vars(copy).update(vars(value))
+        return change(copy)
+    if isinstance(value, Namespace):
+        namespace = Namespace()
+        vars(namespace).update(inner(vars(value)))
+        return change(namespace)
+    if isinstance(value, Constructed):
+        return change(Constructed(value.path, inner(value.arguments)))
+    if isinstance(value, StoredDictionary):
+        return change(StoredDictionary(inner(value.attributes)))
+    return change(type(value)(map(inner, value)) if type(value) in (list, tuple, set) else value)

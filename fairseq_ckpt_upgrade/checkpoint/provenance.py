@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import UpgradeError
+from . import seal
+from .seal import Seal
 from .symbols import Vocabulary
 
 KEY = "fairseq_ckpt_upgrade"
@@ -25,9 +27,11 @@ class Provenance:
     ties: dict[str, str] = field(default_factory=dict)
     # What a transformers model had and fairseq has no place for: plain data and small tensors.
     foreign: dict[str, Any] = field(default_factory=dict)
+    # By side, of the matrix whose rows the symbols name.
+    seals: dict[str, Seal] = field(default_factory=dict)
 
     def to_data(self, with_symbols: bool = True) -> dict[str, Any]:
-        """Of a shard set, only the first file has the symbols."""
+        """Of a shard set, only the first file has the symbols. The seals of its files add up."""
         # Words are one JSON string, since fairseq walks every list in a checkpoint at each save and load.
         texts: dict[tuple[str, ...], str] = {}
         vocabularies = {}
@@ -40,6 +44,7 @@ class Provenance:
                 "languages": list(known.languages),
                 "tail": list(known.tail),
             }
+        sealed = {side: [f"{total:x}" for total in totals] for side, totals in self.seals.items()}
         return {
             "format_version": FORMAT_VERSION,
             "written_by": self.written_by,
@@ -48,6 +53,7 @@ class Provenance:
             "vocabularies": vocabularies,
             "ties": dict(self.ties),
             "foreign": self.foreign if with_symbols else {},
+            **({"seals": {"version": seal.VERSION, "sides": sealed}} if sealed else {}),
         }
 
     @classmethod
@@ -74,7 +80,15 @@ class Provenance:
             vocabularies,
             ties,
             dict(data["foreign"]),
+            read_seals(data),
         )
+
+
+def read_seals(data: dict[str, Any]) -> dict[str, Seal]:
+    """None where the record has none, or has a later kind."""
+    stored = data.get("seals") or {}
+    sides = stored["sides"] if stored.get("version") == seal.VERSION else {}
+    return {str(side): tuple(int(total, 16) for total in totals) for side, totals in sides.items()}
 
 
 def _strings(values: Any) -> tuple[str, ...]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
+
+from .objects import Constructed
 
 _FIRST_GROUPS = ("model", "task", "distributed_training")
 _NAMED_BY_GROUP = {"model": "arch", "task": "task", "optimizer": "optimizer", "criterion": "criterion"}
@@ -40,7 +43,12 @@ def read_settings(envelope: dict[str, Any]) -> dict[str, Any]:
             elif flat.get(key) is None:
                 flat[key] = value
     flat.pop("_name", None)
-    return flat
+    return {key: _path_as_text(value) for key, value in flat.items()}
+
+
+def _path_as_text(value: Any) -> Any:
+    is_path = isinstance(value, Constructed) and value.path.startswith("pathlib.")
+    return os.path.join(*value.arguments or ".") if is_path else value
 
 
 def _copied(value: Any) -> Any:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 MASK = "<mask>"
 DATA_TAGS = ("<MINED_DATA>", "<MMT_BT_DATA>", "<SMT_BT_DATA>")
+# NLLB's lists changed in August 2022, and transformers kept the old name.
+_RENAMED = {"sat_Beng": "sat_Olck"}
 _MARK = "\ufeff"
 _LANGUAGE_TOKEN = re.compile(r"\[(.+)\]|__(.+)__")
 _USUAL_CODE = re.compile(r"[a-z]{2,3}([_-][A-Za-z0-9]+)*")
@@ -18,6 +20,12 @@ def language_code(token: str) -> str:
     """`en_XX` from `[en_XX]`, `__en_XX__` or itself. fairseq keeps a list's stray spaces inside its tokens."""
     match = _LANGUAGE_TOKEN.fullmatch(token)
     return language_code(match[1] or match[2]) if match else token.strip(_MARK + " \t\r")
+
+
+def todays_codes(codes: Iterable[str]) -> tuple[str, ...]:
+    """For comparing lists. A list that has both names of a language means two."""
+    listed = tuple(codes)
+    return tuple(new if (new := _RENAMED.get(code)) and new not in listed else code for code in listed)
 
 
 def is_filler(symbol: str) -> bool:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, Callable, Dict, NamedTuple
 
 from .dtypes import DTYPES
+from .objects import map_values
 
 CHUNK_BYTES = 4 << 20
 
@@ -224,10 +225,4 @@ def concatenate(parts: Sequence[LazyTensor], shape: Sequence[int] | None = None)
 
 def map_tensors(value: Any, change: Callable[[LazyTensor], Any]) -> Any:
     """Copy nested containers, with `change` applied to each tensor in them."""
-    if isinstance(value, LazyTensor):
-        return change(value)
-    if isinstance(value, dict):
-        return type(value)((key, map_tensors(item, change)) for key, item in value.items())
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(item, change) for item in value)
-    return value
+    return map_values(value, lambda item: change(item) if isinstance(item, LazyTensor) else item)

@@ -34,7 +34,7 @@ def _gather(view: Strided) -> memoryview:
     import numpy as np
 
     size = view.base.itemsize
-    base = np.frombuffer(view.base.read(), f"u{size}")
+    base = np.frombuffer(view.base.read(), f"u{size}" if size <= 8 else "c16")
     return memoryview(np.lib.stride_tricks.as_strided(base, view.shape, [s * size for s in view.strides]).tobytes())
 
 
@@ -84,6 +84,25 @@ def cast(tensor: LazyTensor, dtype: str, name: str) -> LazyTensor:
     return tensor if tensor.dtype == dtype else LazyTensor.over(Cast(tensor, dtype, name), dtype, tensor.shape)
 
 
+class _Negated(Derived):
+    def __init__(self, base: LazyTensor, real: bool, imaginary: bool) -> None:
+        self.base, self.real, self.imaginary = base, real, imaginary
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        from . import arrays
+
+        size = self.base.itemsize
+        values = arrays.to_array(self.base.elements(offset // size, (offset + len(buffer)) // size))
+        if self.real:
+            values = -values
+        buffer[:] = arrays.encode(values if self.real == self.imaginary else values.conj(), self.base.dtype)
+
+
+def negated(tensor: LazyTensor, real: bool, imaginary: bool) -> LazyTensor:
+    """With the sign of either part changed."""
+    return LazyTensor.over(_Negated(tensor, real, imaginary), tensor.dtype, tensor.shape)
+
+
 def join_widest(parts: Sequence[LazyTensor], name: str) -> LazyTensor:
     """Join floating-point tensors end to end, in a dtype that holds them all."""
     dtypes = {part.dtype for part in parts}
@@ -124,7 +143,7 @@ class _Tiled(Derived):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         import numpy as np
 
-        kind = f"u{self.base.itemsize}"
+        kind = f"u{self.base.itemsize}" if self.base.itemsize <= 8 else "c16"
         row_bytes = math.prod(self.shape[1:]) * self.base.itemsize
         first, last = offset // row_bytes, -(-(offset + len(buffer)) // row_bytes)
         rows = np.empty((last - first, *self.shape[1:]), kind)

@@ -26,8 +26,10 @@ def _inspect(arguments: argparse.Namespace, job: Job) -> int:
     from ..offline.describe import describe
 
     found = describe(arguments.checkpoints[0], job.options)
-    if arguments.flags and found["obstacles"]:
-        raise UpgradeError(*found["obstacles"], path=found["path"])
+    if arguments.flags and (found["obstacles"] or found["flags_unknown"]):
+        raise UpgradeError(*found["obstacles"] or [found["flags_unknown"]], path=found["path"])
+    for warning in found["warnings"] if arguments.flags else ():
+        print(f"fairseq-ckpt-upgrade: WARNING: {printable(warning)}", file=sys.stderr)
     print(
         json.dumps(found, indent=2)
         if arguments.json
@@ -65,6 +67,10 @@ def _planned(arguments: argparse.Namespace, job: Job) -> Output:
         return average.average(average.inputs(paths, arguments.last), output, job)
     if name == "export":
         return export.export(paths[0], output, job, arguments.to, arguments.sentencepiece_model)
+    if name == "extend" and (arguments.words is not None or arguments.sentencepiece is not None):
+        if arguments.words is None or arguments.sentencepiece is None:
+            raise UpgradeError("--words and --sentencepiece go together: the tokenizer must emit the new words.")
+        return folders.extend_with_words(paths[0], output, job, arguments.words, arguments.sentencepiece)
     if name in ("prune", "extend"):
         return (folders.prune if name == "prune" else folders.extend)(paths[0], output, job, arguments.corpus)
     return upgrade.upgrade(paths[0], output, job)
@@ -95,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ..offline.job import Job, import_user_dir
 
     given = vars(arguments)
-    keys = ("force", "dtype", "weights_only", "world_size", "to_dict", "to_langs")
+    keys = ("force", "dtype", "weights_only", "world_size", "to_dict", "to_langs", "user_dir")
     job = Job(given_in(given), command=words[cut + 1 :], **{key: given[key] for key in keys if key in given})
     try:
         if given.get("user_dir"):

@@ -19,7 +19,10 @@ _EXAMPLES = {
     "export": ["export model.pt -o hf --to transformers --sentencepiece-model sentence.bpe.model"],
     "average": ["average a.pt b.pt -o mean.pt", "average checkpoints --last 5 -o mean.pt"],
     "prune": ["prune model.pt --corpus train.spm.en_XX train.spm.es_XX -o pruned"],
-    "extend": ["extend model.pt --corpus train.spm.en_XX --new-rows pieces -o extended"],
+    "extend": [
+        "extend model.pt --words words.txt --sentencepiece sentence.bpe.model -o extended",
+        "extend model.pt --corpus train.bpe.en -o extended",
+    ],
     "diff": ["diff model.pt upgraded.pt"],
     "verify": ["verify model.pt"],
 }
@@ -31,7 +34,7 @@ _PURPOSES = {
     "export": "write it for PyTorch DCP, safetensors, transformers, or to hand on",
     "average": "write the mean of several checkpoints",
     "prune": "cut the vocabulary to the symbols that a corpus uses",
-    "extend": "add a corpus's new symbols to the vocabulary",
+    "extend": "add new words, or a corpus's new symbols, to the vocabulary",
     "diff": "compare two checkpoints by meaning",
     "verify": "read every byte: check checksums, finite values, ties and shards",
 }
@@ -64,9 +67,11 @@ def _add_output(name: str, parser: argparse.ArgumentParser) -> None:
             "--world-size", type=_count, required=name == "reshard", metavar="N", help="write N FSDP shards"
         )
     if name in ("prune", "extend"):
-        parser.add_argument(
-            "--corpus", nargs="+", action="extend", required=True, metavar="FILE", help="tokenized text"
-        )
+        words = parser.add_mutually_exclusive_group(required=True)
+        words.add_argument("--corpus", nargs="+", action="extend", metavar="FILE", help="tokenized text")
+    if name == "extend":
+        words.add_argument("--words", metavar="FILE", help="new words, one a line")
+        parser.add_argument("--sentencepiece", metavar="MODEL", help="with --words: the tokenizer that must emit them")
     if name == "export":
         parser.add_argument(
             "--to", required=True, choices=("dcp", "safetensors", "transformers", "fairseq"), help="the form"

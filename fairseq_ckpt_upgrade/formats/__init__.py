@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, parts
 from ..errors import UpgradeError
 from . import dcp_reader, huggingface, record, safetensors_files
 from .envelope import read_single, todays_envelope
 from .shards import Disk, is_shard, ranks_among, read_set
 from .torch_reader import blaming
+
+_NUMBERED = re.compile(r"(.*)-\d+-of-\d+(\.safetensors|\.bin)", re.DOTALL)
 
 
 def exists(path: str, disk: Disk | None = None) -> bool:
@@ -17,56 +20,102 @@ def exists(path: str, disk: Disk | None = None) -> bool:
     return os.path.exists(path) or os.path.basename(path) in names or bool(ranks_among(path, names))
 
 
-def _folder_of(path: str) -> str | None:
-    """The folder that is meant, by its own name or by that of a file in it."""
-    parent, name = os.path.split(path)
-    in_transformers = name in (huggingface.CONFIG, "pytorch_model.bin") and os.path.exists(
-        os.path.join(parent, huggingface.CONFIG)
-    )
-    if os.path.isfile(path) and (
-        in_transformers or safetensors_files.is_part(name) or name.endswith((".distcp", dcp_reader.METADATA))
-    ):
-        return parent or "."
-    return path if os.path.isdir(path) else None
+def _entry(path: str) -> str:
+    """The file by which a set of weights is found: for a numbered part, the index that lists it."""
+    if not (part := _NUMBERED.fullmatch(path)) or not os.path.isfile(path):
+        return path
+    index = f"{part[1]}{part[2]}.index.json"
+    if not os.path.exists(index) or path not in safetensors_files.files_in_index(index)[0]:
+        raise UpgradeError(
+            f"it is one part of a model, and no {os.path.basename(index)} beside it lists it. Put all the parts of "
+            "one save there, with their index.",
+            path=path,
+        )
+    return index
+
+
+def _is_transformers(entry: str) -> bool:
+    folder, name = os.path.split(entry)
+    return name in huggingface.WEIGHTS and os.path.exists(os.path.join(folder, huggingface.CONFIG))
+
+
+def _is_dcp(path: str) -> bool:
+    return path.endswith((".distcp", dcp_reader.METADATA))
+
+
+def _is_safetensors(entry: str) -> bool:
+    return entry.endswith((".safetensors", ".safetensors.index.json"))
 
 
 def is_torch_file(path: str) -> bool:
-    return os.path.isfile(path) and _folder_of(path) is None and not path.endswith(".safetensors")
+    other = _is_dcp(path) or _is_safetensors(path) or _is_transformers(path) or path.endswith(".json")
+    return os.path.isfile(path) and not other
 
 
-def _read_safetensors(path: str, entry: str) -> Checkpoint:
+def _read_weights(path: str, entry: str) -> Checkpoint:
+    """`entry` is a safetensors file, a transformers one, or an index."""
     with blaming(path):
-        return record.complete(*safetensors_files.read_tensors(path, entry))
+        checkpoint, text = (safetensors_files if _is_safetensors(entry) else huggingface).read_tensors(path, entry)
+        checkpoint.companions.append(entry)
+        # Our own export keeps fairseq's names, even in a folder that has a config.json.
+        if _is_transformers(entry) and not (text and record.lists(text, checkpoint.weights)):
+            return huggingface.from_transformers(checkpoint, text, os.path.dirname(entry))
+        return record.complete(checkpoint, text)
 
 
-def _read_folder(folder: str) -> Checkpoint:
+def _read_folder(folder: str, dcp: bool = True) -> Checkpoint:
     names = sorted(Disk().names_in(folder))
-    if dcp_reader.METADATA in names:
-        return dcp_reader.read_dcp(folder)
-    if huggingface.CONFIG in names:
-        return huggingface.read_transformers(folder)
-    for name in (safetensors_files.SINGLE, safetensors_files.INDEX):
-        if name in names:
-            return _read_safetensors(folder, os.path.join(folder, name))
+    configured = huggingface.CONFIG in names
+    entries = [name for name in huggingface.WEIGHTS if name in names and (configured or _is_safetensors(name))]
+    # transformers has an order of preference among its files.
+    found = [dcp_reader.METADATA] * (dcp and dcp_reader.METADATA in names) + entries[: 1 if configured else None]
+    if len(found) > 1:
+        listed = " or ".join(os.path.join(folder, name) for name in found)
+        raise UpgradeError(f"it holds more than one checkpoint. Name {listed}.", path=folder)
+    if found:
+        return dcp_reader.read_dcp(folder) if _is_dcp(found[0]) else _read_weights(folder, os.path.join(folder, *found))
     for suffix, lacking in ((".distcp", dcp_reader.METADATA), (".safetensors", safetensors_files.INDEX)):
         if any(name.endswith(suffix) for name in names):
             raise UpgradeError(
                 f"it has {suffix} files and no {lacking}. Copy that too, or wait for the save to end.", path=folder
             )
+    if configured:
+        with blaming(folder):
+            huggingface.config.to_settings(safetensors_files.read_json(os.path.join(folder, huggingface.CONFIG)))
+        wanted = " or ".join(huggingface.WEIGHTS[::2])
+        raise UpgradeError(f"it has {huggingface.CONFIG} and no weights. Download {wanted} into it.", path=folder)
     example = next((f", such as {os.path.join(folder, name)}" for name in names if name.endswith(".pt")), "")
     raise UpgradeError(f"it is a folder. Name a checkpoint file{example}.", path=folder)
 
 
+def _read_dcp_of(path: str) -> Checkpoint:
+    folder = os.path.dirname(path) or "."
+    if not os.path.exists(os.path.join(folder, dcp_reader.METADATA)):
+        raise UpgradeError(
+            f"no {dcp_reader.METADATA} is beside it. Copy that too, or wait for the save to end.", path=path
+        )
+    checkpoint = dcp_reader.read_dcp(folder)
+    if os.path.basename(path) not in map(os.path.basename, checkpoint.companions):
+        raise UpgradeError(f"it is left from another save than the {dcp_reader.METADATA} beside it.", path=path)
+    return checkpoint
+
+
 def read_checkpoint(path: str, disk: Disk | None = None) -> Checkpoint:
     """Open any form, reading no more tensor data than a few numbers and samples."""
-    if folder := _folder_of(path):
-        return _read_folder(folder)
-    if path.endswith(".safetensors"):
-        return _read_safetensors(path, path)
+    if os.path.isdir(path):
+        return _read_folder(path)
+    if os.path.isfile(path) and os.path.basename(path) == huggingface.CONFIG:
+        return _read_folder(os.path.dirname(path) or ".", dcp=False)
+    if os.path.isfile(path) and _is_dcp(path):
+        return _read_dcp_of(path)
+    if _is_safetensors(entry := _entry(path)) or _is_transformers(entry) or entry != path:
+        return _read_weights(path, entry)
     disk = disk or Disk()
     names = disk.names_in(os.path.dirname(path))
     if os.path.basename(path) not in names and ranks_among(path, names):
         return read_set(path, disk)
+    if os.path.basename(path) not in names and (reason := parts.only_in_parts(path, names)):
+        raise UpgradeError(reason, path=path)
     source = disk.read(path)
     with blaming(path):
         state = todays_envelope(source.content)

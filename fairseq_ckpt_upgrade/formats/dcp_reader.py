@@ -61,6 +61,7 @@ class _Folder:
             (index.state["fqn"], index.state.get("offset") and _sizes(index.state["offset"])): place.state
             for index, place in metadata["storage_data"].items()
         }
+        self.file_names = {METADATA, *(place["relative_path"] for place in self._places.values())}
         self._items: dict[tuple[str, int], Any] = {}
         self._tensors: dict[tuple[Any, ...], LazyTensor] = {}
 
@@ -165,4 +166,5 @@ def read_dcp(path: str) -> Checkpoint:
             steps = max((entry.get("step", 0) for entry in state.entries.values()), default=0)
             checkpoint.history.update(optimizer_name=kind, num_updates=int(steps))
         checkpoint.files = list(folder.files.values())
+        checkpoint.companions = [os.path.join(path, name) for name in folder.file_names]
         return checkpoint

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..checkpoint import Checkpoint, OptimizerState, provenance
+from ..checkpoint import MODULE_VERSIONS, Checkpoint, OptimizerState, UnnamedState, provenance
 from ..checkpoint.provenance import Provenance
 from ..checkpoint.scales import true_values
 from ..checkpoint.tensors import LazyTensor, Weights
 from ..checkpoint.ties import likely_copies, regrouped, shared_storage
 from ..errors import UpgradeError
+from ..report import few
 from . import placement
 from .fsdp_metadata import read_layout
-from .optimizer_state import plain_entry, read_optimizer
+from .optimizer_state import misfit_by_name, plain_entry, read_optimizer
 from .placement import Placement
 from .torch_reader import TorchFile
 
 AVERAGE_KEYS = ("ema", "ema_fp32_params")
+_MOST_NAMED = 100
 _TAKEN_OUT = ("model", "last_optimizer_state", "fsdp_metadata", provenance.KEY, placement.KEY)
 
 
@@ -68,18 +70,28 @@ def without_weights(source: TorchFile, state: dict[str, Any]) -> Checkpoint:
     envelope["extra_state"] = {key: value for key, value in state["extra_state"].items() if key not in AVERAGE_KEYS}
     if envelope.get("criterion"):
         envelope["criterion"] = tensors_in(envelope["criterion"])
+    # Every module is at version 1 unless it says otherwise, and its loader takes no version for that.
+    if versions := {k: v for k, v in getattr(state["model"], "_metadata", {}).items() if v and v != {"version": 1}}:
+        envelope[MODULE_VERSIONS] = versions
     checkpoint = Checkpoint(source.file.path, source.form, {}, envelope=envelope, files=[source.file])
     checkpoint.attachments = {key: value for key, value in state["model"].items() if not isinstance(value, LazyTensor)}
     if "fsdp_metadata" in state:
         checkpoint.layout = read_layout(state["fsdp_metadata"])
     if provenance.KEY in state:
         checkpoint.provenance = Provenance.from_data(state[provenance.KEY])
+        checkpoint.saved_again = not (source.written_by_us or checkpoint.saved_by_a_run)
     checkpoint.position = Placement.of_file(state).position
-    if source.unknown_classes:
+    if source.unknown:
         checkpoint.warnings.append(
-            f"The file names classes that we don't know: {', '.join(sorted(source.unknown_classes))}. "
-            "They were not imported, and their values are kept as plain data."
+            f"The file names classes that we don't know: {', '.join(sorted(set(source.unknown.values())))}. They were "
+            "not imported. These values were changed to plain data, and what has no such form was dropped: "
+            f"{few(list(source.unknown), _MOST_NAMED)}."
         )
+    only_tensors = {"criterion": state.get("criterion"), **{key: state["extra_state"].get(key) for key in AVERAGE_KEYS}}
+    if others := [
+        f"{k}.{n}" for k, held in only_tensors.items() for n in held or () if not isinstance(held[n], LazyTensor)
+    ]:
+        checkpoint.warnings.append(f"These are no tensors, and were dropped: {few(others, _MOST_NAMED)}.")
     return checkpoint
 
 
@@ -88,7 +100,10 @@ def read_single(source: TorchFile, state: dict[str, Any]) -> Checkpoint:
     weights = checkpoint.weights = tensors_in(state["model"])
     recorded = checkpoint.provenance.ties if checkpoint.provenance else {}
     ties = regrouped(shared_storage(weights), {a: b for a, b in recorded.items() if a in weights and b in weights})
-    checkpoint.ties = ties if checkpoint.provenance else regrouped(ties, likely_copies(weights, ties))
+    trained = checkpoint.updates > 0
+    copies = {} if checkpoint.provenance else likely_copies(weights, ties, trained)
+    separate = {member.name for member in checkpoint.layout.members} if checkpoint.layout else set()
+    checkpoint.ties = regrouped(ties, {a: b for a, b in copies.items() if not separate.issuperset((a, b))})
     checkpoint.averages = {
         key: tensors_in(state["extra_state"][key]) for key in AVERAGE_KEYS if state["extra_state"].get(key)
     }
@@ -98,5 +113,7 @@ def read_single(source: TorchFile, state: dict[str, Any]) -> Checkpoint:
     elif placed.optimizer_by_name is not None:
         named = placed.optimizer_by_name
         entries = {str(name): true_values(plain_entry(entry)) for name, entry in named["entries"].items()}
-        checkpoint.optimizer = OptimizerState(entries, dict(named["group"]), dict(named["extras"]), None)
+        reason = misfit_by_name(entries, weights)
+        by_name = OptimizerState(entries, dict(named["group"]), dict(named["extras"]), None)
+        checkpoint.optimizer = UnnamedState(f"{reason}. A script has changed the weights.") if reason else by_name
     return checkpoint

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import OrderedDict
 from typing import Any, Callable
 
-from ..checkpoint import Checkpoint, OptimizerState, provenance
+from ..checkpoint import MODULE_VERSIONS, Checkpoint, OptimizerState, provenance
 from ..checkpoint.moments import rank_slice
 from ..checkpoint.objects import Tied
 from ..checkpoint.scales import as_kept
@@ -24,9 +25,12 @@ def _content(
 ) -> dict[str, Any]:
     model = {name: Tied(checkpoint.ties.get(name, name), tensor) for name, tensor in weights.items()}
     content = {**envelope, "model": OrderedDict({**model, **checkpoint.attachments})}
+    if MODULE_VERSIONS in content:
+        content["model"]._metadata = content.pop(MODULE_VERSIONS)
     content["extra_state"] = {**envelope.get("extra_state", {}), **averages}
     if checkpoint.provenance is not None:
-        content[provenance.KEY] = checkpoint.provenance.to_data(with_symbols=rank == 0)
+        record = checkpoint.provenance if rank == 0 else dataclasses.replace(checkpoint.provenance, seals={})
+        content[provenance.KEY] = record.to_data(with_symbols=rank == 0)
     return content
 
 

@@ -161,3 +161,13 @@ def regions_of(tensors: Iterable[LazyTensor]) -> list[Region]:
     found = [source for source in sources if isinstance(source, Region)]
     bases = [base for source in sources for base in source.inputs()]
     return list(dict.fromkeys(found + regions_of(bases))) if bases else found
+
+
+def digest_of(files: Iterable[InputFile]) -> str:
+    """Covers every storage: by its checksum or, in a form that has none, by its start."""
+    digest = hashlib.sha256()
+    for file in files:
+        digest.update(file.fingerprint.encode())
+        for region in file.regions:
+            digest.update(b"%d" % region.crc if region.crc else file.read(region.start, min(region.length, 4096)))
+    return digest.hexdigest()[:16]

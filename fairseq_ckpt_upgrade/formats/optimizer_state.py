@@ -9,11 +9,12 @@ from typing import Any
 
 from ..checkpoint import CRITERION_PREFIX, Checkpoint, OptimizerState, UnnamedState, is_bookkeeping
 from ..checkpoint.dtypes import is_float
+from ..checkpoint.duplicates import copied_from
 from ..checkpoint.moments import join_entries, rank_entry, split_entry
 from ..checkpoint.objects import Scalar, number
 from ..checkpoint.scales import as_consolidated, is_scaled, true_values
 from ..checkpoint.tensors import LazyTensor, Weights, concatenate
-from ..checkpoint.ties import shared_storage
+from ..checkpoint.ties import likely_copies, regrouped, shared_storage
 from ..errors import UpgradeError
 from ..layout import Holder, Member
 
@@ -60,6 +61,22 @@ def _misfit(holders: Sequence[Holder], entries: Sequence[dict[str, Any]], world_
     return None
 
 
+def misfit_by_name(entries: Mapping[str, dict[str, Any]], weights: Weights) -> str | None:
+    names = [name for name in entries if not (name.startswith(CRITERION_PREFIX) or copied_from(name, weights))]
+    if gone := [name for name in names if name not in weights]:
+        return f"it is for {gone[0]}, which the file lacks"
+    return _misfit([Holder.single(name, weights[name].shape) for name in names], [entries[name] for name in names])
+
+
+def _describes(holders: Sequence[Holder], weights: Weights) -> bool:
+    """Whether a recorded order is still about these weights."""
+    return all(
+        name.startswith(CRITERION_PREFIX) or copied_from(name, weights) or _has_shape(weights.get(name), shape)
+        for holder in holders
+        for name, shape in holder.members
+    )
+
+
 def _has_shape(value: Any, shape: tuple[int, ...]) -> bool:
     return isinstance(value, LazyTensor) and value.shape == shape
 
@@ -92,12 +109,15 @@ def _candidates(checkpoint: Checkpoint, entry_count: int, left_out: Collection[s
     criterion = _parameters(criterion_weights, left_out, CRITERION_PREFIX)
     singles = [Holder.single(*member) for member in criterion]
     if checkpoint.layout is not None:
+        if not _describes(checkpoint.layout.holders, checkpoint.weights):
+            raise UpgradeError("the file's tensors are not those of its FSDP layout. A script has changed them.")
         holders = checkpoint.layout.in_optimizer_order(checkpoint.weights)
         return [[holder for holder in holders if any(m.name not in left_out for m in holder.members)] + singles]
     _check_key_order(list(checkpoint.weights))
+    stored = shared_storage(checkpoint.weights)
     orders = [
         _parameters(checkpoint.weights, {*left_out, *aliases}) + criterion
-        for aliases in (checkpoint.ties, shared_storage(checkpoint.weights))
+        for aliases in (checkpoint.ties, regrouped(stored, likely_copies(checkpoint.weights, stored, False)), stored)
     ]
     if entry_count == 1 and checkpoint.history.get("optimizer_name") == "FP16Optimizer":
         return [[Holder("the flat float32 parameter", tuple(order), flattened=True)] for order in orders]
@@ -123,6 +143,7 @@ def read_optimizer(
 ) -> OptimizerState | UnnamedState:
     """`stored` is each shard's state, or the single file's. `recorded` is the order that we noted in the file."""
     as_read = dataclasses.replace(checkpoint)
+    recorded = recorded if recorded and _describes(recorded, checkpoint.weights) else None
 
     def named(left_out: Collection[str]) -> OptimizerState:
         shards = [_by_position(state) for state in stored]

@@ -12,7 +12,7 @@ import json
 import os
 import shutil
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Callable
 
@@ -67,10 +67,13 @@ class Destination:
     inputs: Collection[str] = ()
     # The new folder that holds the files, where they arrive as one.
     inside: str = ""
+    # What was there, and has no successor.
+    removed: list[str] = field(default_factory=list)
 
     @classmethod
-    def of_file(cls, path: str, force: bool = True, inputs: Collection[str] = ()) -> Destination:
-        name = os.path.basename(path)
+    def of_file(cls, path: str, force: bool, inputs: Collection[str] = ()) -> Destination:
+        if not (name := os.path.basename(path)):
+            raise UpgradeError("it is a folder. Name a file to write.", path=path)
         return cls(path, Path(path).parent, name, name.__eq__, force, inputs)
 
     @classmethod
@@ -83,15 +86,26 @@ class Destination:
         if os.path.lexists(path):
             raise UpgradeError("it is a file, and this output is a folder. Choose another name.", path=path)
         whole = Path(os.path.abspath(path))
-        return cls(path, whole.parent, whole.name, whole.name.__eq__, False, inputs, whole.name)
+        return cls(path, whole.parent, whole.name, replaces, force, inputs, whole.name)
+
+    def claims(self, path: str) -> bool:
+        """Whether `path` is a file of this output, or a folder above it, whether or not they exist yet."""
+        folder = Path(os.path.realpath(self.folder / self.inside))
+        named = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        return any(
+            place in (folder, *folder.parents, Path(os.path.realpath(self.path)))
+            or any(each.parent == folder and self.replaces(each.name) for each in (place, *place.parents))
+            for place in (named, Path(os.path.realpath(path)))
+        )
 
     def check(self, new: Collection[str] = ()) -> list[str]:
         """The entries that would be replaced."""
         with writing(self.path):
             present = os.listdir(self.folder) if self.folder.exists() else []
-        old = sorted(
-            (name for name in present if name in new or self.replaces(name)), key=lambda name: (name != self.key, name)
+        ours = (
+            name for name in present if (name == self.inside if self.inside else name in new or self.replaces(name))
         )
+        old = sorted(ours, key=lambda name: (name != self.key, name))
         inputs = {(status.st_dev, status.st_ino) for status in map(os.stat, filter(os.path.exists, self.inputs))}
         for path in (self.folder / name for name in old):
             if path.exists() and (path.stat().st_dev, path.stat().st_ino) in inputs:
@@ -146,6 +160,7 @@ class Destination:
             sync(path)
         new = sorted(os.listdir(staging / "new"), key=lambda name: name == self.key)
         old = self.check(new)
+        self.removed = [name for name in old if name not in new]
         if len(new) > 1 or set(old) - set(new):
             (staging / "old").mkdir()
             (staging / "arriving.new").write_text(json.dumps(new))
@@ -169,8 +184,6 @@ class Destination:
         for part in ("new", "old"):
             shutil.rmtree(staging / part, ignore_errors=True)
 
-
-def publish_text(path: str, text: str, inputs: Collection[str] = ()) -> None:
-    destination = Destination.of_file(path, inputs=inputs)
-    with destination.staged() as folder:
-        (folder / destination.key).write_text(text, encoding="utf-8")
+    def write_text(self, text: str) -> None:
+        with self.staged() as folder:
+            (folder / self.key).write_text(text, encoding="utf-8")

@@ -7,18 +7,22 @@ import json
 import math
 from argparse import Namespace
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any, Callable
 
 from ..checkpoint import Checkpoint, provenance
-from ..checkpoint.objects import Scalar, Size, StoredDictionary
+from ..checkpoint.objects import Constructed, Scalar, Size, StoredDictionary
 from ..checkpoint.provenance import Provenance
 from ..checkpoint.tensors import LazyTensor, Literal
 from ..checkpoint.ties import likely_copies, regrouped, shared_storage
+from ..errors import UpgradeError
+from ..report import fold
 from . import limits
 from .envelope import todays_envelope
 from .placement import read_position
 
 KEY = provenance.KEY
+_CONSTRUCTED_VERSION = 1
 
 
 def _namespace(pairs: Any) -> Namespace:
@@ -39,6 +43,13 @@ def _tensor(parts: Any) -> LazyTensor:
     return tensor
 
 
+def _constructed(parts: Any) -> Constructed:
+    version, path, arguments = parts
+    if version != _CONSTRUCTED_VERSION or not (value := Constructed(path, arguments)).is_harmless:
+        raise ValueError("a recorded value is of no type that we write")
+    return value
+
+
 # What JSON lacks is an object with one key, the name of its type: how it is taken apart, and put together.
 _TYPES: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     dict: (lambda value: [list(pair) for pair in value.items()], dict),
@@ -51,6 +62,7 @@ _TYPES: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     bytes: (lambda value: base64.b64encode(value).decode(), base64.b64decode),
     Scalar: (list, lambda parts: Scalar(*parts)),
     StoredDictionary: (lambda value: value.attributes, lambda attributes: StoredDictionary(dict(attributes))),
+    Constructed: (lambda value: [_CONSTRUCTED_VERSION, value.path, value.arguments], _constructed),
     LazyTensor: (lambda value: [value.dtype, list(value.shape), bytes(value.read())], _tensor),
 }
 _BY_NAME = {kind.__name__: build for kind, (_, build) in _TYPES.items()}
@@ -78,7 +90,13 @@ def to_text(checkpoint: Checkpoint) -> str:
         "position": checkpoint.position,
         "provenance": checkpoint.provenance and checkpoint.provenance.to_data(),
     }
-    return json.dumps(_encode(content), separators=(",", ":"), default=str)
+    text = json.dumps(_encode(content), separators=(",", ":"), default=str)
+    if len(text) > limits.JSON_BYTES:
+        raise UpgradeError(
+            f"this form has room for {limits.JSON_BYTES:,} bytes beside the weights, and the checkpoint holds more "
+            f"({', '.join(checkpoint.attachments) or 'extra_state'}). Write a fairseq file instead."
+        )
+    return text
 
 
 def parse_json(data: bytes | str, **details: Any) -> Any:
@@ -89,6 +107,11 @@ def parse_json(data: bytes | str, **details: Any) -> Any:
     if sum(map(data.count, marks)) > limits.JSON_VALUES:  # type: ignore[arg-type]
         raise limits.exceeded("values", limits.JSON_VALUES)
     return json.loads(data, **details)
+
+
+def lists(text: str, names: Iterable[str]) -> bool:
+    """Whether the record has all these names."""
+    return set(parse_json(text, object_hook=_decode)["names"]).issuperset(names)
 
 
 def complete(checkpoint: Checkpoint, text: str | None) -> Checkpoint:
@@ -105,9 +128,14 @@ def complete(checkpoint: Checkpoint, text: str | None) -> Checkpoint:
         for alias, name in checkpoint.provenance.ties.items() if checkpoint.provenance else ():
             if name in weights:
                 weights.setdefault(alias, weights[name])
+        if checkpoint.form == "safetensors" and (lacking := [name for name in content["names"] if name not in weights]):
+            raise UpgradeError(
+                f"it lacks {fold(lacking)}, which its own record lists. If it is one of several files, name their "
+                "index. If a script removed those tensors, save it without the metadata."
+            )
         checkpoint.weights = {name: weights[name] for name in (*content["names"], *weights) if name in weights}
     checkpoint.envelope = todays_envelope({**envelope, "model": {}})
     del checkpoint.envelope["model"]
     ties = shared_storage(checkpoint.weights)
-    checkpoint.ties = regrouped(ties, likely_copies(checkpoint.weights, ties) if text is None else {})
+    checkpoint.ties = regrouped(ties, likely_copies(checkpoint.weights, ties, trained=False) if text is None else {})
     return checkpoint

@@ -14,7 +14,7 @@ from ..checkpoint import Checkpoint
 from ..checkpoint.tensors import LazyTensor, Weights
 from ..errors import UpgradeError, import_extra
 from . import limits, record
-from .files import InputFile, Region
+from .files import InputFile, Region, digest_of
 from .publish import Advance, Part, start_writing_back
 from .torch_reader import CUT, blaming, name_other_file, open_input
 
@@ -96,6 +96,8 @@ def read_tensors(path: str, entry: str) -> tuple[Checkpoint, str | None]:
         checkpoint.files.append(file)
         text = text or metadata.get(record.KEY)
     check_promised(entry, promised, checkpoint.weights)
+    if text is None and origins != {"None"}:
+        raise UpgradeError(f"it is one of several files of a model. Name their index, {INDEX}.", path=entry)
     return checkpoint, text
 
 
@@ -134,7 +136,10 @@ def write_tensors(weights: Weights, checkpoint: Checkpoint) -> tuple[list[Part],
         files[-1][name] = tensor
         room -= tensor.nbytes
     names = [f"model-{n + 1:05d}-of-{len(files):05d}.safetensors" for n in range(len(files))] if files[1:] else [SINGLE]
-    common = {"format": "pt", f"{record.KEY}_origin": checkpoint.provenance.origin if checkpoint.provenance else ""}
+    # A script that edits a file keeps its origin, so several files also say which bytes they were made from.
+    origin = [checkpoint.provenance.origin] if checkpoint.provenance else []
+    origin += [digest_of(checkpoint.files)] if files[1:] else []
+    common = {"format": "pt", f"{record.KEY}_origin": "-".join(origin)}
     first = {**common, record.KEY: record.to_text(checkpoint)}
     parts: list[Part] = [
         functools.partial(_write_file, name, file, common if name != names[0] else first)

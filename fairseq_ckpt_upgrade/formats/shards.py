@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..checkpoint import Checkpoint, provenance
+from ..checkpoint import Checkpoint, provenance, seal
 from ..checkpoint.settings import read_settings
 from ..checkpoint.tensors import LazyTensor, Weights, concatenate
 from ..checkpoint.ties import omitted_aliases, regrouped, shared_storage
 from ..errors import UpgradeError
 from ..layout import Layout, padding
+from ..report import few
 from . import limits
 from .envelope import AVERAGE_KEYS, tensors_in, todays_envelope, without_weights
 from .fsdp_metadata import read_layout, read_paddings, stored_key
@@ -65,6 +66,8 @@ def is_shard(path: str, state: dict[str, Any]) -> bool:
     """Unsharded FSDP saves have the metadata too, so the keys and lengths decide."""
     model = tensors_in(state["model"])
     if any(name.rpartition(".")[2].startswith("flat_param") for name in model):
+        if "shard_metadata" in state:
+            raise UpgradeError("it is one part of a model-parallel metaseq model, which we don't join. Use metaseq.")
         if "fsdp_metadata" not in state:
             raise UpgradeError(
                 "it holds flat FSDP parameters but no fsdp_metadata, so nothing says what they contain. "
@@ -89,9 +92,11 @@ class _Shard:
     run: dict[str, Any]
     recorded: tuple[int, int] | None
     stored_rank: Any
+    stamp: bytes
+    seals: dict[str, seal.Seal]
 
     @classmethod
-    def of(cls, path: str, state: dict[str, Any]) -> _Shard:
+    def of(cls, source: TorchFile, state: dict[str, Any]) -> _Shard:
         settings, extra = read_settings(state), state["extra_state"]
         run = {
             "update count": state["optimizer_history"][-1]["num_updates"],
@@ -102,7 +107,7 @@ class _Shard:
             **{f"--{name.replace('_', '-')}": settings.get(name) for name in _RUN_SETTINGS},
         }
         return cls(
-            path,
+            source.file.path,
             tensors_in(state["model"]),
             {key: tensors_in(extra[key]) for key in AVERAGE_KEYS if extra.get(key)},
             state.get("last_optimizer_state"),
@@ -110,6 +115,8 @@ class _Shard:
             run,
             Placement.of_file(state).shard,
             settings.get("distributed_rank"),
+            source.stamp,
+            provenance.read_seals(state.get(provenance.KEY, {})),
         )
 
     def fits(self, layout: Layout, count: int) -> bool:
@@ -128,6 +135,17 @@ def _count(first: _Shard, layout: Layout, present: int) -> int:
         if isinstance(count, int) and count > 0 and first.fits(layout, count):
             return count
     raise UpgradeError("the lengths of its parameters fit no number of shards. It was edited, or is damaged.")
+
+
+def _check_stamps(shards: Sequence[_Shard], checkpoint: Checkpoint) -> None:
+    stamped = [shard for shard in shards if shard.stamp]
+    if other := next((shard for shard in stamped if shard.stamp != stamped[0].stamp), None):
+        raise IncompleteSet(
+            f"it is from another save: it was not written together with {stamped[0].path}. Use the shards of one save.",
+            path=other.path,
+        )
+    if stamped and (others := [shard.path for shard in shards if not shard.stamp]):
+        checkpoint.warnings.append(f"A script has saved {few(others)} again, or they are from another set.")
 
 
 def _check_places(shards: Sequence[_Shard], layout: Layout, fingerprints: Sequence[Any]) -> None:
@@ -162,14 +180,24 @@ def _join(parts: Sequence[Weights], checkpoint: Checkpoint, layout: Layout) -> W
     stated = {alias: name for unit in layout.units for name, alias in unit.shared}
     recorded = checkpoint.provenance.ties if checkpoint.provenance else {}
     for alias, name in [*stated.items(), *recorded.items(), *shared_storage(parts[0]).items()]:
-        if name in weights:
-            weights.setdefault(alias, weights[name])
+        if name in weights and alias not in weights:
+            weights[alias] = _alias(alias, name, parts, weights[name])
     for alias, name in omitted_aliases(weights, checkpoint.settings):
-        weights[alias] = weights[name]
+        weights[alias] = _alias(alias, name, parts, weights[name])
     for name, tensor in parts[0].items():
         if name not in keys and name not in weights:
             weights[name] = _unlisted(name, tensor, parts[0], weights, layout) if len(parts) > 1 else tensor
     return weights if layout.flattened else {name: weights[name] for name in (*parts[0], *weights)}
+
+
+def _alias(alias: str, name: str, parts: Sequence[Weights], tied: LazyTensor) -> LazyTensor:
+    """`tied`, unless the shards hold the alias too and a script has given it other values."""
+    if any(alias in part and name in part and part[alias] != part[name] for part in parts):
+        from ..checkpoint.arrays import largest_difference
+
+        own = concatenate([part[alias] for part in parts]).elements(0, tied.numel).reshape(tied.shape)
+        return own if largest_difference(own, tied, stop_early=True) else tied
+    return tied
 
 
 def _unlisted(name: str, tensor: LazyTensor, local: Weights, weights: Weights, layout: Layout) -> LazyTensor:
@@ -203,7 +231,7 @@ def read_set(path: str, disk: Disk, opened: TorchFile | None = None) -> Checkpoi
     with blaming(source.file.path):
         checkpoint = without_weights(source, state)
         layout = read_layout(state["fsdp_metadata"])
-        shards = [_Shard.of(source.file.path, state)]
+        shards = [_Shard.of(source, state)]
         count = checkpoint.shard_count = _count(shards[0], layout, len(present))
         holders = Placement.of_file(state).optimizer_holders
     checkpoint.path, checkpoint.form = name, "FSDP shards"
@@ -218,9 +246,10 @@ def read_set(path: str, disk: Disk, opened: TorchFile | None = None) -> Checkpoi
         for rank in range(1, count):
             source, state = read(rank)
             with blaming(source.file.path):
-                shards.append(_Shard.of(source.file.path, state))
+                shards.append(_Shard.of(source, state))
                 _check_same_save(shards[0], shards[-1], read_layout(state["fsdp_metadata"]) == layout)
             checkpoint.files.append(source.file)
+        _check_stamps(shards, checkpoint)
         _check_places(
             shards,
             layout,
@@ -230,9 +259,15 @@ def read_set(path: str, disk: Disk, opened: TorchFile | None = None) -> Checkpoi
         error.first = checkpoint
         raise
     if stale := [rank for rank in present if rank >= count and not renamed]:
+        if path in (shard_path(name, rank) for rank in stale):
+            raise UpgradeError(
+                f"it is left from a larger set: {checkpoint.files[0].path} is one of {count}.", path=path
+            )
         checkpoint.warnings.append(
             f"Shards {stale[0]} to {stale[-1]} are left from a larger set, and were ignored: this one has {count}."
         )
+    if record := checkpoint.provenance:
+        record.seals = {side: seal.add(s.seals[side] for s in shards if side in s.seals) for side in record.seals}
     with blaming(name):
         checkpoint.weights = _join([shard.weights for shard in shards], checkpoint, layout)
         checkpoint.ties = regrouped(shared_storage(checkpoint.weights))

@@ -17,7 +17,8 @@ from ..checkpoint.tensors import LazyTensor
 from ..errors import UpgradeError
 from . import limits
 from .files import InputFile, Region
-from .rebuild import read_pickle
+from .rebuild import Unknown, read_pickle
+from .zip_writer import STAMP
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _AGAIN = "Copy or download it again."
@@ -32,7 +33,10 @@ class TorchFile:
     file: InputFile
     form: str
     content: Any
-    unknown_classes: set[str]
+    unknown: Unknown
+    written_by_us: bool = False
+    # The same in the shards of one set that we wrote.
+    stamp: bytes = b""
 
 
 @contextlib.contextmanager
@@ -163,9 +167,10 @@ def read_zip(file: InputFile, start: int, length: int) -> TorchFile:
     """The `torch.save` in those bytes of the file."""
     stream, end = _Window(file, start, length), start + length
     try:
-        records = {record.filename: record for record in zipfile.ZipFile(stream).infolist()}
+        archive = zipfile.ZipFile(stream)
     except zipfile.BadZipFile as error:
         raise UpgradeError(CUT) from error
+    records = {record.filename: record for record in archive.infolist()}
     folder = next((name[: -len("data.pkl")] for name in records if name.partition("/")[2] == "data.pkl"), None)
     if folder is None:
         raise UpgradeError(_ARCHIVE)
@@ -205,4 +210,6 @@ def read_zip(file: InputFile, start: int, length: int) -> TorchFile:
     content, unknown = read_pickle(io.BytesIO(whole("data.pkl")), storages.open)
     for key, (region, _) in storages.found.items():
         locate(region, f"data/{key}")
-    return TorchFile(file, "torch zip", content, unknown)
+    # torch writes its version after the tensors.
+    ours = list(records)[:3] == [f"archive/{name}" for name in ("data.pkl", "byteorder", "version")]
+    return TorchFile(file, "torch zip", content, unknown, ours, archive.comment * archive.comment.startswith(STAMP))

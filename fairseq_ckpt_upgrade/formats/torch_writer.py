@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Callable, NamedTuple
 
 from ..checkpoint.dtypes import DTYPES
-from ..checkpoint.objects import Scalar, Size, StoredDictionary, Tied
+from ..checkpoint.objects import Constructed, Scalar, Size, StoredDictionary, Tied
 from ..checkpoint.tensors import LazyTensor, Literal
 from .publish import Advance
 from .zip_writer import write_zip
@@ -58,6 +58,9 @@ class _Pickler(pickle._Pickler):
             self._tensor(value.name, value.tensor)
         elif isinstance(value, Size):
             self._call(_Name("torch", "Size"), (tuple(value),))
+        elif isinstance(value, Constructed):
+            name = _Name(*value.path.rsplit(".", 1))
+            self.save(name) if value.arguments is None else self._call(name, value.arguments)
         elif isinstance(value, set):
             self._call(_Name("__builtin__", "set"), (sorted(value, key=repr),))
         elif isinstance(value, Namespace):

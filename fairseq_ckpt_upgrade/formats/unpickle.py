@@ -148,7 +148,7 @@ _INSTRUCTIONS: dict[bytes, Callable[[Any], None]] = {
     pickle.SETITEMS: lambda self: self._set_items(self.pop_mark()),
     pickle.EMPTY_SET: lambda self: self.stack.append(Instance("builtins.set", ())),
     pickle.ADDITEMS: lambda self: self._append_items(self.pop_mark()),
-    pickle.FROZENSET: lambda self: (lambda items: self.stack.append(Instance("builtins.set", (items,))))(
+    pickle.FROZENSET: lambda self: (lambda items: self.stack.append(Instance("builtins.frozenset", (items,))))(
         self.pop_mark()
     ),
     **dict.fromkeys(

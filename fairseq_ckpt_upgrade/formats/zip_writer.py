@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import hashlib
+import os
 import struct
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from ..checkpoint.tensors import CHUNK_BYTES, LazyTensor
 from .files import crc32
 from .publish import Advance, start_writing_back
 
+# How the comment of a shard begins. The number is its version.
+STAMP = b"fairseq_ckpt_upgrade set 1 "
 _ALIGNMENT = 64
 _BUFFERS = 4
 _WRITE_BACK_BYTES = 16 << 20
@@ -65,3 +69,16 @@ def write_zip(path: Path, records: Mapping[str, LazyTensor], advance: Advance) -
             info.extra = b""
             archive.filelist.append(info)
         archive.start_dir = stream.seek(end)
+
+
+def stamp_as_a_set(paths: Sequence[Path]) -> None:
+    """Gives each file a comment that depends on the checksums of all, so that no other set has it."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with zipfile.ZipFile(path) as archive:
+            digest.update(repr([record.CRC for record in archive.infolist()]).encode())
+    comment = STAMP + digest.hexdigest()[:16].encode()
+    for path in paths:
+        with open(path, "r+b") as stream:
+            stream.seek(-2, os.SEEK_END)  # a zip file ends with its comment's length, and the comment
+            stream.write(struct.pack("<H", len(comment)) + comment)

@@ -5,6 +5,7 @@ Renaming and taking views reads nothing and keeps each piece's origin. Any other
 
 from __future__ import annotations
 
+import functools
 import importlib
 import traceback
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,7 @@ from typing import Any, Callable
 import torch
 from torch.utils._pytree import tree_map
 
-from ..checkpoint.objects import Scalar, Size, StoredDictionary, Tied
+from ..checkpoint.objects import Constructed, Scalar, Size, StoredDictionary, Tied, map_values
 from ..checkpoint.tensors import Computed, LazyTensor, Weights
 from ..checkpoint.views import as_strided
 from ..errors import UpgradeError
@@ -39,26 +40,24 @@ def from_torch(tensor: torch.Tensor) -> LazyTensor:
     return LazyTensor.over(Computed(lambda: bytes_of(tensor.cpu().contiguous())), dtype_name(tensor), tensor.shape)
 
 
-def as_loaded(value: Any, made: dict[LazyTensor, torch.Tensor] | None = None) -> Any:
+def as_loaded(stored: Any) -> Any:
     """Nested stored values as `torch.load` would give them."""
-    made = {} if made is None else made
-    if isinstance(value, LazyTensor):
-        if value not in made:
-            made[value] = to_torch(value)
-        return made[value]
-    if isinstance(value, Tied):
-        return as_loaded(value.tensor, made)
-    if isinstance(value, Scalar):
-        return torch.tensor(value.value, dtype=getattr(torch, value.dtype))
-    if isinstance(value, Size):
-        return torch.Size(value)
-    if isinstance(value, StoredDictionary):
-        dictionary = importlib.import_module("fairseq.data").Dictionary()
-        vars(dictionary).update(value.attributes)
-        return dictionary
-    if isinstance(value, dict):
-        return type(value)((key, as_loaded(item, made)) for key, item in value.items())
-    return type(value)(as_loaded(item, made) for item in value) if type(value) in (list, tuple) else value
+    made = functools.lru_cache(maxsize=None)(to_torch)
+
+    def loaded(value: Any) -> Any:
+        if isinstance(value, (LazyTensor, Tied)):
+            return made(value.tensor if isinstance(value, Tied) else value)
+        if isinstance(value, Scalar):
+            return torch.tensor(value.value, dtype=getattr(torch, value.dtype), device="cpu")
+        if isinstance(value, StoredDictionary):
+            dictionary = importlib.import_module("fairseq.data").Dictionary()
+            vars(dictionary).update(value.attributes)
+            return dictionary
+        if isinstance(value, Constructed):
+            return value.build()
+        return torch.Size(value) if isinstance(value, Size) else value
+
+    return map_values(stored, loaded)
 
 
 class _Storage:

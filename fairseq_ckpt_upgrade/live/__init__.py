@@ -27,7 +27,8 @@ _KINDS = {"adamw": "adam", "fusedadamv1": "adam", "fusedadamv2": "adam", "cpuada
 
 def target_of(model: LiveModel, settings: dict[str, Any], task: Any = None) -> Target:
     languages = [*listed(settings.get("langs")), *listed(getattr(task, "langs", None))]
-    return Target(dict(model.tensors), dict(model.ties), model.layout, model.vocabularies(task, languages), settings)
+    vocabularies = model.vocabularies(task, languages)
+    return Target(dict(model.tensors), dict(model.ties), model.layout, vocabularies, settings, takes=model.takes)
 
 
 def load_weights(

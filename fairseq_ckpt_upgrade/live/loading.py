@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 from typing import Any, Callable, NamedTuple
 
 import torch
 
-from ..checkpoint import Checkpoint, OptimizerState, UnnamedState
+from ..checkpoint import MODULE_VERSIONS, Checkpoint, OptimizerState, UnnamedState
 from ..checkpoint.tensors import LazyTensor, Weights, map_tensors
+from ..errors import UpgradeError
 from ..formats import read_checkpoint
 from ..formats.files import close_all
-from ..formats.publish import publish_text
-from ..hooks.torch_adapter import from_torch
+from ..formats.publish import Destination
+from ..hooks.torch_adapter import as_loaded, from_torch
 from ..options import Options
 from ..plan import make_plan, with_duplicates
 from ..plan.draft import Request
-from ..report import Report
+from ..report import Report, fold, is_report
 from . import meta
 from .cluster import Cluster
 from .model import LiveModel
@@ -47,8 +49,17 @@ def _with_tensors(checkpoint: Checkpoint, change: Callable[[LazyTensor], Any]) -
         )
     elif state is not None:
         state = UnnamedState(state.reason, map_tensors(state.stored, change))
-    parts = {key: map_tensors(getattr(checkpoint, key), change) for key in ("weights", "averages", "envelope")}
+    parts = {
+        key: map_tensors(getattr(checkpoint, key), change) for key in ("weights", "averages", "envelope", "attachments")
+    }
     return dataclasses.replace(checkpoint, optimizer=state, **parts)
+
+
+def _report_file(path: str) -> Destination:
+    """A requeued job writes its report again. Any other file is somebody's, and there is no --force here."""
+    if os.path.lexists(path) and not is_report(path):
+        raise UpgradeError("it exists, and is no earlier report. Give the report another name.", path=path)
+    return Destination.of_file(path, force=True)
 
 
 class Loading:
@@ -110,6 +121,8 @@ class Loading:
         self.result, self.report, self._options, edits, self.transfer.owners = self.cluster.lead(
             self.transfer.leader, work
         )
+        if path := self._options.report:
+            self.cluster.lead(0, lambda: _report_file(path).check())
         self.model = apply_edits(self.model, edits)
 
     def fill_model(self) -> None:
@@ -118,6 +131,26 @@ class Loading:
             self.model = LiveModel(self.model.root)
         self.fill(self.model, self.result.weights)
         self.transfer.fill(meta.unsaved_copies(self.model, self.result.weights))
+        if self.result.attachments:
+            values = as_loaded(self.materialised(self.result.attachments))
+            refused = self.cluster.together(lambda: self._attach(values))[0]
+            if unwanted := [name for name in refused if not self._options.allows_unused(name)]:
+                raise UpgradeError(
+                    f"the model has no place for {fold(unwanted)}. Build the file's model.", path=self.result.path
+                )
+            self.report.unused += refused
+
+    def _attach(self, values: dict[str, Any]) -> list[str]:
+        """Gives each module its entries that aren't tensors. Returns those that it didn't take."""
+        root = self.model.modules[""]
+        if hasattr(root, "set_num_updates") and not self.model.is_sharded:  # data2vec makes its teacher there
+            root.set_num_updates(self.result.updates)  # type: ignore[operator]
+        refused: list[str] = []
+        for path in dict.fromkeys(name.rpartition(".")[0] for name in values):
+            own = {name: value for name, value in values.items() if name.rpartition(".")[0] == path}
+            versions = self.result.envelope.get(MODULE_VERSIONS, {}).get(path, {"version": 1})
+            self.model.modules[path]._load_from_state_dict(own, path and f"{path}.", versions, True, [], refused, [])
+        return refused
 
     def fill(self, model: LiveModel, values: Weights) -> None:
         model.release_gathered()
@@ -145,7 +178,5 @@ class Loading:
         if self.cluster.rank == 0:
             logger.log(logging.WARNING if self.report.warnings else logging.INFO, "%s", self.report)
         if path := self._options.report:
-            self.cluster.lead(
-                0, lambda: publish_text(path, self.report.to_json(), [file.path for file in self.result.files])
-            )
+            self.cluster.lead(0, lambda: _report_file(path).write_text(self.report.to_json()))
         return self.report

@@ -33,6 +33,12 @@ def is_a(value: object, class_name: str) -> bool:
     return any(base.__name__ == class_name for base in type(value).__mro__)
 
 
+def overrides(module: nn.Module, method: str) -> bool:
+    """0.12.2's encoder layer does not count: all that its loader does is to make the duplicates."""
+    function = getattr(type(module), method)
+    return function is not getattr(nn.Module, method) and "TransformerEncoderLayerBase." not in function.__qualname__
+
+
 class LiveModel:
     def __init__(self, root: nn.Module) -> None:
         self.root = root
@@ -118,6 +124,12 @@ class LiveModel:
     @property
     def is_sharded(self) -> bool:
         return bool(self.units) or any(is_distributed(slot.tensor) for slot in self.slots.values())
+
+    def takes(self, name: str) -> bool:
+        """Whether a module loads the entry `name` by a method of its own."""
+        path, _, leaf = name.rpartition(".")
+        method = "set_extra_state" if leaf == "_extra_state" else "_load_from_state_dict"
+        return path in self.modules and overrides(self.modules[path], method)
 
     def release_gathered(self) -> None:
         """A unit that has run may keep its gathered weights, and would go on using them."""

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
+import torch
 from torch import nn
 
 from ..checkpoint.tensors import LazyTensor, Weights
@@ -18,7 +19,7 @@ from ..hooks.torch_adapter import Deferred, run_hook
 from ..layout import join
 from ..plan.target import Initial, Target
 from ..report import fold
-from .model import LiveModel, is_a
+from .model import LiveModel, is_a, overrides
 
 _ATOMS = (bool, int, float, str, type(None))
 _ABSENT = object()
@@ -50,11 +51,20 @@ def copy_structure(module: nn.Module) -> Any:
 
 
 class _Capture(nn.Module):
-    """Stands between a model's `load_state_dict` and torch's."""
+    """Stands between a module's own loading methods and torch's."""
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        pass
 
     def load_state_dict(self, state_dict: Any, *arguments: Any, **keywords: Any) -> Any:
         self.captured = state_dict
         return nn.modules.module._IncompatibleKeys([], [])
+
+
+def _intercept(module: Any) -> Any:
+    if not isinstance(module, _Capture):
+        module.__class__ = type(type(module).__name__, (type(module), _Capture), {})
+    return module
 
 
 class Twin:
@@ -86,12 +96,26 @@ class Twin:
                 copy._modules[attribute] = None if child is None else copies[model.modules[join(path, attribute)]]
         return {path: copies[module] for path, module in model.modules.items()}
 
+    def _call(self, modules: dict[str, Any], versions: dict[str, Any], state_dict: dict[str, Any]) -> Any:
+        state_dict = self._upgraded(modules, state_dict)
+        # A module with state that isn't a tensor keeps it outside the twin, so only the model itself is given that.
+        attached = {name.rpartition(".")[0] for name, value in state_dict.items() if not torch.is_tensor(value)}
+        for path, module in modules.items():
+            arguments: Any = (state_dict, path and f"{path}.", versions.get(path, {"version": 1}), True, [], [], [])
+            if overrides(self.model.modules[path], "_load_from_state_dict") and path not in attached:
+                _intercept(module)._load_from_state_dict(*arguments)
+            # FSDP2's own hook is about its shards.
+            for hook in self.model.modules[path]._load_state_dict_pre_hooks.values():
+                function = getattr(hook, "hook", hook)
+                if ".distributed." not in (getattr(function, "__module__", None) or ""):
+                    function(*[module] * getattr(hook, "with_module", False), *arguments)
+        return state_dict
+
     @staticmethod
-    def _call(modules: dict[str, Any], state_dict: dict[str, Any]) -> Any:
+    def _upgraded(modules: dict[str, Any], state_dict: dict[str, Any]) -> Any:
         root = modules[""]
         if is_a(root, "BaseFairseqModel"):  # some models upgrade in `load_state_dict` itself
-            root.__class__ = type(type(root).__name__, (type(root), _Capture), {})
-            root.load_state_dict(state_dict)
+            _intercept(root).load_state_dict(state_dict)
             return vars(root).get("captured", state_dict)
         for path, module in modules.items():
             # fairseq's own stacks can't work with an empty name.
@@ -102,7 +126,7 @@ class Twin:
         return state_dict
 
     def run_methods(
-        self, weights: Weights, attachments: dict[str, Any], own_names: list[str]
+        self, weights: Weights, attachments: dict[str, Any], own_names: list[str], versions: dict[str, Any]
     ) -> tuple[Weights, dict[str, Any]]:
         shown = {name: Deferred.of(tensor) for name, tensor in self._own.items()}
         modules = self._build(shown)
@@ -112,7 +136,7 @@ class Twin:
 
         before = {path: contents(module) for path, module in modules.items()}
         own = {name: self._own[self.model.ties.get(name, name)] for name in own_names}
-        call = functools.partial(self._call, modules)
+        call = functools.partial(self._call, modules, versions)
         weights, attachments = run_hook("the model's upgrade_state_dict_named", call, {**weights, **own}, attachments)
         weights = {name: tensor for name, tensor in weights.items() if own.get(name) != tensor}
         weights = {**{name: tensor.lazy() for name, tensor in shown.items() if tensor.storage_of.changed()}, **weights}

@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 
-from ..checkpoint import Checkpoint, is_bookkeeping
+from ..checkpoint import Checkpoint, is_bookkeeping, seal
 from ..checkpoint.tensors import Weights
 from ..options import Options
 from ..plan import Plan
+from ..vocabulary import matrices
 from ..vocabulary.rows import RowMap
 from .conversion import plain_plan
 
 
+def _is_sealed(checkpoint: Checkpoint) -> bool:
+    """As far as a seal can tell."""
+    seals, weights = checkpoint.provenance.seals if checkpoint.provenance else {}, checkpoint.weights
+    names = matrices.sealed({name: tensor.shape for name, tensor in weights.items()})
+    return all(seal.holds(seals[side], weights[name]) for side, name in names.items() if side in seals)
+
+
 def plan_beside(checkpoint: Checkpoint, options: Options, keep_optimizer: bool = False) -> Plan:
     """The `from-` options describe the files that record no symbols."""
-    if checkpoint.provenance and checkpoint.provenance.vocabularies:
+    if checkpoint.provenance and checkpoint.provenance.vocabularies and _is_sealed(checkpoint):
         unknown_words = any(known.words is None for known in checkpoint.provenance.vocabularies.values())
         options = dataclasses.replace(options, from_dict=options.from_dict if unknown_words else (), from_langs=None)
-    return plain_plan(checkpoint, options, keep_optimizer=keep_optimizer, keep_averages=keep_optimizer)
+    return plain_plan(
+        checkpoint, options, keep_optimizer=keep_optimizer, keep_averages=keep_optimizer, uses_symbols=True
+    )
 
 
 def learned(plan: Plan) -> Weights:

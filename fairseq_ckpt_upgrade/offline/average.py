@@ -14,10 +14,12 @@ from ..checkpoint.tensors import Weights
 from ..checkpoint.views import mean
 from ..errors import UpgradeError
 from ..formats import read_checkpoint
+from ..formats.files import digest_of
 from ..formats.publish import Destination
 from ..formats.shards import Disk, set_name
 from ..plan import Plan
 from ..report import few, fold
+from ..vocabulary.rows import RowMap
 from .alignment import learned, plan_beside, row_maps
 from .conversion import change_dtype, change_settings, record
 from .job import Job
@@ -63,6 +65,10 @@ def _matched(plan: Plan, reference: Plan) -> Weights:
         problems.append(
             f"nothing establishes its languages, so its rows can't be matched with those of {other}. Pass --from-langs."
         )
+    for side, reason in plan.immovable.items():
+        ours, theirs = plan.vocabularies.get(side), reference.vocabularies.get(side)
+        if ours and theirs and not RowMap(ours, theirs).is_identity:
+            problems.append(f"its dictionary differs from that of {other}, but {reason}")
     if not problems:
         weights.update({name: rows.apply(weights[name]) for name, rows in maps.items() if not rows.is_identity})
         if wrong := [name for name in wanted if weights[name].shape != wanted[name].shape]:
@@ -90,16 +96,22 @@ def average(sources: Sequence[Checkpoint], output: str, job: Job) -> Output:
             result.weights[name], result.ties[name] = result.weights[first], first
         elif is_float(parts[0].dtype):  # counters keep the latest value
             result.weights[name] = mean(parts)
-    result.layout = None
+    result.layout, uncast = None, result.weights
     if job.dtype:
         change_dtype(plan, job.dtype)
     change_settings(plan, settings_to_repair(result.settings, result.weights))
-    record(plan, True, [job.dtype, *(file.fingerprint for source in sources for file in source.files)])
+    record(plan, True, [job.dtype, *(file.fingerprint for source in sources for file in source.files)], uncast)
     report.action = "average"
     report.notes.append(f"The mean of {', '.join(f'{source.path} (update {source.updates})' for source in sources)}.")
     report.warnings += [w for other in plans for w in other.report.warnings if w not in report.warnings]
+    if len({digest_of(source.files) for source in sources}) == 1:
+        report.warnings.append("There is only one checkpoint here, so the mean is that checkpoint.")
+    if result.attachments:
+        report.warnings.append(f"{few(list(result.attachments))} are no tensors, and are those of {result.path}.")
+    report.notes.append(f"Settings and trainer state are those of {result.path}. The others' were dropped.")
+    report.reset += ["EMA weights"] * any(source.averages for source in sources)
     report.reset += ["optimizer state"] * any(source.optimizer is not None for source in sources)
     parts_to_write, nbytes = one_file(plan, dataclasses.replace(job, weights_only=True), os.path.basename(output))
     return Output(
-        Destination.of_file(output, job.force, inputs_of(sources, job)), report, sources, parts_to_write, nbytes
+        Destination.of_file(output, job.force, inputs_of(sources, plans, job)), report, sources, parts_to_write, nbytes
     )

@@ -12,8 +12,10 @@ from .. import __version__, install
 from ..checkpoint import Checkpoint, OptimizerState, is_bookkeeping
 from ..checkpoint.dtypes import is_float
 from ..checkpoint.duplicates import copied_from
+from ..checkpoint.evaluated import unsafe_settings
 from ..checkpoint.provenance import Provenance
 from ..checkpoint.repair import settings_to_repair
+from ..checkpoint.seal import Seal, seal_of
 from ..checkpoint.settings import with_settings
 from ..checkpoint.symbols import Vocabulary
 from ..checkpoint.tensors import LazyTensor, Weights
@@ -22,18 +24,22 @@ from ..checkpoint.views import cast
 from ..errors import UpgradeError
 from ..formats import read_checkpoint
 from ..formats.torch_reader import blaming
-from ..layout import Layout
 from ..options import Options
 from ..plan import Plan, make_plan
 from ..plan.draft import Request
-from ..plan.state import reshaped
+from ..report import Report, few
+from ..vocabulary import matrices
 from .job import Job
-from .revision import Revision, language_settings
+from .revision import Revision, language_settings, with_task_dictionaries
 
 if TYPE_CHECKING:
     from ..plugin.building import Command
 
 Revise = Callable[[str, Vocabulary], Vocabulary]
+
+
+def changes_rows(report: Report) -> bool:
+    return any(rows.moved or rows.added or rows.dropped for rows in report.vocabularies)
 
 
 def change_settings(plan: Plan, changes: dict[str, Any]) -> None:
@@ -46,14 +52,6 @@ def plain_plan(checkpoint: Checkpoint, options: Options, **details: Any) -> Plan
         return make_plan(checkpoint, options, Request("convert", without_optimizer="--weights-only", **details))
 
 
-def _kept_layout(layout: Layout | None, plan: Plan) -> Layout | None:
-    if layout is None or not plan.report.keeps_names:
-        return None
-    shapes = {name: tensor.shape for name, tensor in plan.result.weights.items()}
-    units = (dataclasses.replace(u, holders=tuple(reshaped(h, shapes) for h in u.holders)) for u in layout.units)
-    return Layout(tuple(units), layout.buffer_names)
-
-
 def _without_command(checkpoint: Checkpoint, job: Job, revise: Revise | None) -> Plan:
     revision = Revision.of(job, checkpoint.settings)
     revise = revise or (revision.revise if job.to_dict or job.to_langs else None)
@@ -64,11 +62,11 @@ def _without_command(checkpoint: Checkpoint, job: Job, revise: Revise | None) ->
         keep_optimizer=keeps,
         keep_averages=keeps,
         revise=revise,
+        uses_symbols=job.uses_symbols or bool(job.dtype),
         new_words=revision.new_words,
         target_lists=(job.to_langs,) if job.to_langs and os.path.isfile(job.to_langs) else (),
     )
     weights, stored = plan.result.weights, checkpoint.settings
-    plan.result.layout = _kept_layout(checkpoint.layout, plan)
     changes = {**settings_to_repair(stored, weights), **revision.moved_paths()}
     if revise or job.options.from_langs or not (stored.get("langs") or stored.get("lang_dict")):
         changes.update(language_settings(stored, plan.vocabularies.get("target")))
@@ -113,6 +111,7 @@ def _with_command(checkpoint: Checkpoint, job: Job) -> Plan:
         )
     keeps = not job.weights_only
     request = Request("convert", target, keeps, keeps, "--weights-only", own_save, target_lists=language_lists(target))
+    request.uses_symbols = True
     try:
         plan = make_plan(checkpoint, options, request)
     except UpgradeError:
@@ -121,6 +120,8 @@ def _with_command(checkpoint: Checkpoint, job: Job) -> Plan:
         plan = make_plan(checkpoint, options, dataclasses.replace(request, keep_optimizer=False))
         plan.report.notes.append("The optimizer state does not fit this command, which resets it anyway.")
     _fill_in(plan, command)
+    plan.evidence_files += command.files
+    plan.report.notes.append("The stored settings (args, cfg) were dropped, and the command's stand in their place.")
     history = [*checkpoint.envelope["optimizer_history"][:-1], {**checkpoint.history, **command.class_names}]
     envelope = {**plan.result.envelope, "args": None, "cfg": command.stored_settings(), "optimizer_history": history}
     plan.result = dataclasses.replace(plan.result, envelope=envelope, position=checkpoint.saved_position)
@@ -138,13 +139,28 @@ def change_dtype(plan: Plan, dtype: str) -> None:
     }
 
 
-def record(plan: Plan, changed: bool, salt: object = None) -> None:
+def _seals(plan: Plan, weights: Weights, source: Checkpoint | None) -> dict[str, Seal]:
+    """A seal is carried as it is with the very matrix and symbols, since nothing may have checked it."""
+    old = source and source.provenance
+    return {
+        side: old.seals[side]
+        if source
+        and old
+        and side in old.seals
+        and old.vocabularies.get(side) == plan.vocabularies[side]
+        and source.weights.get(name) == weights[name]
+        else seal_of(weights[name])
+        for side, name in matrices.sealed({name: tensor.shape for name, tensor in weights.items()}).items()
+        if side in plan.vocabularies
+    }
+
+
+def record(plan: Plan, changed: bool, salt: object, uncast: Weights, source: Checkpoint | None = None) -> None:
     """The record stays as it is unless something changed. Equal inputs and changes give an equal one."""
     result, report, old = plan.result, plan.report, plan.result.provenance
     rules = [rule for rule in report.rules if rule != "drop-bettertransformer-duplicates"]
-    rows_changed = any(rows.moved or rows.added or rows.dropped for rows in report.vocabularies)
     same_ties = old is not None and {*map(frozenset, groups(old.ties))} == {*map(frozenset, groups(result.ties))}
-    if old is not None and same_ties and not (changed or rules or rows_changed or report.new or report.unused):
+    if old is not None and same_ties and not (changed or rules or changes_rows(report) or report.new or report.unused):
         return
     starts = [rows.added for rows in report.vocabularies]
     start = old.origin if old else [file.fingerprint for file in result.files]
@@ -156,21 +172,45 @@ def record(plan: Plan, changed: bool, salt: object = None) -> None:
     result.provenance = Provenance(
         __version__, digest.hexdigest()[:16], rules, dict(plan.vocabularies), dict(result.ties)
     )
+    result.provenance.seals = _seals(plan, uncast, source)
     if old is not None:
         result.provenance.foreign = old.foreign
+
+
+def _warn_of_idle_options(plan: Plan, job: Job, recast: bool) -> None:
+    rows = plan.report.vocabularies
+    idle = ["--dtype"] * bool(job.dtype and not recast)
+    idle += ["--to-dict"] * bool(job.to_dict and not changes_rows(plan.report))
+    idle += ["--to-langs"] * bool(job.to_langs and not changes_rows(plan.report))
+    idle += ["--new-rows"] * bool(job.given.get("new_rows") and not any(each.added for each in rows))
+    if idle:
+        plan.report.warnings.append(f"{few(idle)} changes nothing: the file is that way already.")
 
 
 def convert(source: str | Checkpoint, job: Job, revise: Revise | None = None) -> Plan:
     """Weights under today's names, without 0.12.2's duplicates."""
     checkpoint = read_checkpoint(source) if isinstance(source, str) else source
     plan = _with_command(checkpoint, job) if job.command else _without_command(checkpoint, job, revise)
-    before = {tensor.dtype for tensor in plan.result.weights.values()}
+    uncast = plan.result.weights
+    before = {tensor.dtype for tensor in uncast.values()}
     if dtype := job.dtype or ("float32" if job.command and job.world_size else None):  # as fairseq saves them
         change_dtype(plan, dtype)
     recast = before != {tensor.dtype for tensor in plan.result.weights.values()}
     old = checkpoint.provenance.vocabularies if checkpoint.provenance else {}
-    told = job.command or revise or job.to_dict or job.to_langs or job.given.keys() & {"from_dict", "from_langs"}
-    record(plan, recast or bool(told and plan.vocabularies != old), dtype)
+    revised = revise or job.to_dict or job.to_langs
+    told = job.command or revised or job.given.keys() & {"from_dict", "from_langs"}
+    overruled = any(plan.vocabularies.get(side) != known for side, known in old.items())
+    checked = revised or job.command or job.dtype or job.uses_symbols
+    record(
+        plan,
+        recast or overruled or bool(told and plan.vocabularies != old),
+        dtype,
+        uncast,
+        None if checked else checkpoint,
+    )
+    plan.result.envelope = with_task_dictionaries(plan.result.envelope, plan.vocabularies)
+    _warn_of_idle_options(plan, job, recast)
+    plan.report.warnings += [problem[0].upper() + problem[1:] for problem in unsafe_settings(plan.result.envelope)]
     if checkpoint.optimizer is not None:
         named = isinstance(plan.result.optimizer, OptimizerState)
         (plan.report.reset if plan.result.optimizer is None else plan.report.carried).append(

@@ -8,6 +8,8 @@ from typing import Any
 from .. import hooks
 from ..checkpoint import Checkpoint, OptimizerState, is_bookkeeping
 from ..checkpoint.duplicates import copied_from
+from ..checkpoint.evaluated import unsafe_settings
+from ..checkpoint.parts import unconvertible
 from ..checkpoint.repair import settings_to_repair
 from ..checkpoint.symbols import Vocabulary
 from ..checkpoint.tensors import Weights
@@ -17,7 +19,8 @@ from ..formats import read_checkpoint
 from ..formats.shards import IncompleteSet
 from ..formats.torch_reader import blaming
 from ..options import Options
-from ..plan import flags, unconvertible
+from ..plan import flags
+from ..report import fold
 from ..vocabulary import matrices
 from ..vocabulary.evidence import Inquiry
 
@@ -89,7 +92,7 @@ def _text(value: Any) -> str | None:
 
 def _describe(checkpoint: Checkpoint, options: Options, incomplete: str | None) -> dict[str, Any]:
     settings, provenance = checkpoint.settings, checkpoint.provenance
-    obstacles = [*filter(None, [incomplete, unconvertible(checkpoint)])]
+    obstacles = [*filter(None, [incomplete, unconvertible(checkpoint)]), *unsafe_settings(checkpoint.envelope)]
     try:
         weights, rules = hooks.apply_built_in(checkpoint.weights, hooks.Context(settings))
     except UpgradeError as error:
@@ -107,8 +110,13 @@ def _describe(checkpoint: Checkpoint, options: Options, incomplete: str | None) 
     needed = {
         "arch": flags.architecture(shapes, settings),
         **flags.task_flags(settings, vocabulary),
+        **flags.head_flags(shapes, settings),
         **flags.model_flags(shapes, ties, settings),
     }
+    unknown, own = flags.why_unknown(shapes, settings) if weights else None, flags.unexplained(shapes)
+    warnings = checkpoint.warnings + [f"Add the flags of your own that build {fold(own, 2)}."] * bool(
+        own and not unknown
+    )
     return {
         "format_version": FORMAT_VERSION,
         "path": checkpoint.path,
@@ -129,9 +137,10 @@ def _describe(checkpoint: Checkpoint, options: Options, incomplete: str | None) 
         "rules": rules,
         "rules_applied": provenance.rules if provenance else [],
         "repairs": settings_to_repair(settings, weights),
-        "flags": flags.command_line(needed) if weights else None,
+        "flags": flags.command_line(needed) if weights and not unknown else None,
+        "flags_unknown": unknown,
         "obstacles": obstacles,
-        "warnings": checkpoint.warnings,
+        "warnings": warnings,
     }
 
 

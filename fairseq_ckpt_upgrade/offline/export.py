@@ -10,6 +10,7 @@ from typing import Callable, NamedTuple
 
 from ..checkpoint import OptimizerState, UnnamedState
 from ..checkpoint.duplicates import copied_from
+from ..checkpoint.scales import is_scaled
 from ..errors import UpgradeError, import_extra
 from ..formats import dcp_reader, huggingface, read_checkpoint, safetensors_files
 from ..formats.huggingface import config, names, tokenizer
@@ -46,6 +47,8 @@ def _dcp(plan: Plan, job: Job) -> _Files:
     if result.averages:
         plan.report.carried.remove("EMA weights")
         plan.report.reset.append("EMA weights")
+    if isinstance(state, OptimizerState) and any(map(is_scaled, state.entries.values())):
+        plan.report.notes.append("The moments were changed to their true values: torch's optimizers have no scales.")
     contents = Contents(result)
     return _Files(
         [contents.write],
@@ -128,7 +131,10 @@ def export(path: str, output: str, job: Job, form: str, sentencepiece_model: str
     if form == "fairseq":
         return export_fairseq(path, output, job, sentencepiece_model)
     source = read_checkpoint(path)
-    plan = convert(source, dataclasses.replace(job, weights_only=job.weights_only or form != "dcp"))
+    plan = convert(
+        source,
+        dataclasses.replace(job, weights_only=job.weights_only or form != "dcp", uses_symbols=form == "transformers"),
+    )
     with blaming(source.path):
         files = (
             _dcp(plan, job)
@@ -137,7 +143,7 @@ def export(path: str, output: str, job: Job, form: str, sentencepiece_model: str
             if form == "safetensors"
             else _transformers(plan, sentencepiece_model)
         )
-    inputs = [*inputs_of([source], job), *filter(None, [sentencepiece_model])]
+    inputs = [*inputs_of([source], [plan], job), *filter(None, [sentencepiece_model])]
     return Output(
         Destination.of_folder(output, files.key, files.replaces, job.force, inputs),
         plan.report,

@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 import dataclasses
 import re
-import shutil
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Callable
 
 from ..checkpoint import Checkpoint
@@ -14,11 +14,14 @@ from ..checkpoint.symbols import SPECIALS, Vocabulary, language_code
 from ..errors import UpgradeError
 from ..formats import read_checkpoint
 from ..formats.publish import Destination
+from ..formats.shards import Disk
+from ..formats.torch_reader import blaming
 from ..plan import Plan
 from ..report import few
 from ..vocabulary import tasks
-from ..vocabulary.text_files import numbered_lines
-from .conversion import change_settings, convert
+from ..vocabulary.sentence_pieces import SentencePieceModel
+from ..vocabulary.text_files import numbered_lines, read_words
+from .conversion import change_settings, changes_rows, convert
 from .handover import dictionary_parts, language_part, portable_settings, require_words
 from .job import Job
 from .output import Output, text_part
@@ -26,28 +29,40 @@ from .revision import with_appended
 from .upgrade import inputs_of, one_file
 
 _MODEL = "model.pt"
+# The name that `from_pretrained` looks for.
+_TOKENIZER = "sentencepiece.bpe.model"
+_DICTIONARY = re.compile(r"dict(\..+)?\.txt|langs\.txt")
 _MOST_UNKNOWN = 0.05
 
 
 def _folder(
-    plan: Plan, source: Checkpoint, path: str, job: Job, read: Sequence[str], counts: Mapping[str, int]
+    plan: Plan,
+    source: Checkpoint,
+    path: str,
+    job: Job,
+    read: Sequence[str],
+    counts: Mapping[str, int],
+    tokenizer: Callable[[], bytes] | None = None,
 ) -> Output:
-    try:
+    with blaming(source.path):
         texts = {**dictionary_parts(plan, counts), **language_part(plan)}
-    except UpgradeError as error:
-        error.path = error.path or source.path
-        raise
-    change_settings(plan, portable_settings(plan))
+    changes = {key: value for key, value in portable_settings(plan).items() if plan.result.settings.get(key) != value}
+    change_settings(plan, changes)
     parts, nbytes = one_file(plan, job, _MODEL)
+    parts += [text_part(*item) for item in texts.items()]
     names = [_MODEL, *(name for names in texts for name in names)]
+    if tokenizer is not None:
+        names.append(_TOKENIZER)
+        parts.append(lambda folder, _: (folder / _TOKENIZER).write_bytes(tokenizer()))
     plan.report.notes.append(f"The folder has {few(names)}.")
-
-    def replaces(name: str) -> bool:
-        return name in names or bool(re.fullmatch(r"dict(\..+)?\.txt|langs\.txt", name))
-
-    inputs = [*inputs_of([source], job), *read, *plan.dictionaries.values()]
-    destination = Destination.of_folder(path, _MODEL, replaces, job.force, inputs)
-    return Output(destination, plan.report, [source], [*parts, *(text_part(*item) for item in texts.items())], nbytes)
+    if changes:
+        plan.report.notes.append(f"Stored settings that were changed to suit it: {', '.join(map(str, changes))}.")
+    if left := [n for n in sorted(Disk().names_in(path)) if _DICTIONARY.fullmatch(n) and n not in names]:
+        plan.report.warnings.append(f"{few(left)} were in the folder, and stay. They may not fit this model.")
+    destination = Destination.of_folder(
+        path, _MODEL, names.__contains__, job.force, [*inputs_of([source], [plan], job), *read]
+    )
+    return Output(destination, plan.report, [source], parts, nbytes)
 
 
 def _rebuilt(source: Vocabulary, words: Sequence[str], checkpoint: Checkpoint) -> Vocabulary:
@@ -65,15 +80,11 @@ def export_fairseq(path: str, output: str, job: Job, sentencepiece_model: str | 
     revises = not (job.to_dict or job.to_langs)
     plan = convert(source, job, (lambda _, old: _rebuilt(old, require_words(old), source)) if revises else None)
     plan.result.layout = None
+    plan.report.notes.append(f"Dropped from extra_state: {', '.join(map(str, plan.result.extra_state))}.")
     plan.result.envelope["extra_state"] = {"train_iterator": {"epoch": 1}}
     change_settings(plan, {"ddp_backend": "no_c10d"} if source.settings.get("ddp_backend") == "fully_sharded" else {})
-    result = _folder(plan, source, output, job, [*filter(None, [sentencepiece_model])], {})
-    if sentencepiece_model:  # under the name that `from_pretrained` looks for
-        result.parts = [
-            *result.parts,
-            lambda folder, _: shutil.copyfile(sentencepiece_model, folder / "sentencepiece.bpe.model"),
-        ]
-    return result
+    tokenizer = Path(sentencepiece_model).read_bytes if sentencepiece_model else None
+    return _folder(plan, source, output, job, [*filter(None, [sentencepiece_model])], {}, tokenizer)
 
 
 def count_symbols(paths: Sequence[str]) -> collections.Counter[str]:
@@ -100,6 +111,8 @@ def _by_corpus(
     job: Job,
     corpus: Sequence[str],
     choose: Callable[[Vocabulary, Mapping[str, int]], list[str]],
+    idle: str,
+    new_rows: str | None = None,
 ) -> Output:
     source, counts = read_checkpoint(path), count_symbols(corpus)
     everywhere_unknown = set(counts)
@@ -108,7 +121,8 @@ def _by_corpus(
         everywhere_unknown.intersection_update(_unknown(counts, old))
         return _rebuilt(old, choose(old, counts), source)
 
-    plan = convert(source, job, revise)
+    plan = convert(source, dataclasses.replace(job, new_rows=new_rows), revise)
+    plan.report.warnings += [] if changes_rows(plan.report) else [idle]
     share = sum(counts[symbol] for symbol in everywhere_unknown) / sum(counts.values())
     if share > _MOST_UNKNOWN:
         plan.report.warnings.append(
@@ -127,12 +141,38 @@ def prune(path: str, output: str, job: Job, corpus: Sequence[str]) -> Output:
             raise UpgradeError("the corpus uses none of its words. Tokenize the text as the checkpoint's was.")
         return [*words[: len(SPECIALS)], *dict.fromkeys(kept)]
 
-    return _by_corpus(path, output, job, corpus, used)
+    return _by_corpus(path, output, job, corpus, used, "No word was dropped: the corpus uses them all.")
 
 
 def extend(path: str, output: str, job: Job, corpus: Sequence[str]) -> Output:
     def with_new(old: Vocabulary, counts: Mapping[str, int]) -> list[str]:
         return [*require_words(old), *sorted(_unknown(counts, old), key=lambda symbol: (-counts[symbol], symbol))]
 
+    idle = (
+        "No word was added: the dictionary has all of the corpus's symbols. A SentencePiece model splits a new word "
+        "into pieces that it knows, so name such words with --words FILE --sentencepiece MODEL."
+    )
     # New words are the point here, so any number of them is allowed.
-    return _by_corpus(path, output, dataclasses.replace(job, given={"new_rows": "mean", **job.given}), corpus, with_new)
+    result = _by_corpus(path, output, job, corpus, with_new, idle, new_rows="mean")
+    if changes_rows(result.report):
+        result.report.warnings.append(
+            "Only the dictionary has the new symbols. Text reaches their rows only if your tokenizer emits them: for "
+            "SentencePiece, use --words FILE --sentencepiece MODEL."
+        )
+    return result
+
+
+def extend_with_words(path: str, output: str, job: Job, words: str, sentencepiece_model: str) -> Output:
+    """Each word becomes a row, a line of the dictionary and a piece of the tokenizer."""
+    source, tokenizer = read_checkpoint(path), SentencePieceModel(sentencepiece_model)
+    pieces = list(dict.fromkeys(map(tokenizer.piece_for, read_words(words))))
+
+    def revise(side: str, old: Vocabulary) -> Vocabulary:
+        tokenizer.check_against(require_words(old))
+        return _rebuilt(old, [*require_words(old), *_unknown(dict.fromkeys(pieces, 1), old)], source)
+
+    plan = convert(source, dataclasses.replace(job, new_rows="pieces"), revise)
+    if not changes_rows(plan.report):
+        plan.report.warnings.append(f"No word was added: the dictionary has all those of {words}.")
+    extended = tokenizer.with_pieces(pieces)
+    return _folder(plan, source, output, job, [words, sentencepiece_model], {}, lambda: extended)

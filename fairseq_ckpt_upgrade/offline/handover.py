@@ -56,6 +56,7 @@ def _languages_of(side: str, settings: Mapping[str, Any], shared: bool) -> list[
     codes = [
         code for each in sides for code in (settings.get(f"{each}_lang"), *(p[-(each == "target")] for p in pairs))
     ]
+    codes += tasks.listed(settings.get("labels"))[:1]  # a speech task's letters
     return [code for code in dict.fromkeys(codes) if isinstance(code, str)]
 
 

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ..compat import watch
@@ -25,10 +26,15 @@ class Job:
     command: Sequence[str] = ()
     to_dict: str | None = None
     to_langs: str | None = None
+    user_dir: str | None = None
+    # Whether the output names the file's symbols outside our record.
+    uses_symbols: bool = False
+    # How new rows start where the user doesn't say.
+    new_rows: str | None = None
 
     @property
     def options(self) -> Options:
-        return Options.of(self.given, "--")
+        return Options.of({"new_rows": self.new_rows, **self.given}, "--")
 
     @property
     def named_files(self) -> list[str]:
@@ -36,7 +42,8 @@ class Job:
         options = self.options
         pairs = [item[1:] for item in options.copy_rows if item.startswith("@")]
         lists = filter(None, (options.from_langs, self.to_langs))
-        return [*options.from_dict, *pairs, *lists, *filter(None, (self.to_dict or "").split(","))]
+        code = Path(self.user_dir).rglob("*.py") if self.user_dir else ()
+        return [*options.from_dict, *pairs, *lists, *map(str.strip, (self.to_dict or "").split(",")), *map(str, code)]
 
 
 def import_user_dir(path: str) -> None:

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Callable
 
 from ..checkpoint import Checkpoint
 from ..errors import UpgradeError
 from ..formats.files import Region
-from ..formats.publish import Advance, Destination, Part, publish_text, sync, writing
-from ..report import Report
+from ..formats.publish import Advance, Destination, Part, sync, writing
+from ..report import Report, few
 
 
 def launched_rank() -> tuple[int, int]:
@@ -44,6 +45,8 @@ class Output:
     sources: Sequence[Checkpoint]
     parts: Sequence[Part]
     nbytes: int
+    # What is done in the staging folder once all the parts are there.
+    finish: Callable[[Path], None] = lambda folder: None
 
     def _write_share(self, folder: Path, advance: Advance, rank: int = 0, size: int = 1) -> None:
         with writing(self.destination.path):
@@ -58,21 +61,27 @@ class Output:
         if dry_run:
             self.destination.check()
         if report is not None:
-            if os.path.realpath(report) == os.path.realpath(self.destination.path):
-                raise UpgradeError("it is the output. Give --report another name.", path=report)
-            Destination.of_file(report, inputs=self.destination.inputs).check()
+            if self.destination.claims(report):
+                raise UpgradeError("it is the output, or a part of it. Give --report another name.", path=report)
+            self._report_file(report).check()
+
+    def _report_file(self, path: str) -> Destination:
+        return Destination.of_file(path, self.destination.force, self.destination.inputs)
 
     def write_report(self, path: str | None) -> None:
         if path is not None:
-            publish_text(path, self.report.to_json(), self.destination.inputs)
+            self._report_file(path).write_text(self.report.to_json())
 
     def write(self, advance: Advance) -> None:
         """It is published only when every part is written, and the inputs' checksums are right."""
         if launched_rank()[1] > 1:
             self._write_together(advance)
-            return
-        with self.destination.staged() as folder:
-            self._write_share(folder, advance)
+        else:
+            with self.destination.staged() as folder:
+                self._write_share(folder, advance)
+                self.finish(folder)
+        if removed := self.destination.removed:
+            self.report.notes.append(f"Removed, as parts of the output that was there: {few(removed, 20)}.")
 
     def _write_together(self, advance: Advance) -> None:
         import torch.distributed as dist
@@ -96,6 +105,7 @@ class Output:
             with contextlib.ExitStack() as publication:
                 folder = cluster.lead(0, lambda: publication.enter_context(self.destination.staged()))
                 cluster.together(lambda: share(folder))
+                cluster.lead(0, lambda: self.finish(folder))
                 cluster.lead(0, publication.close)
         finally:
             dist.destroy_process_group()

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..checkpoint.objects import StoredDictionary
 from ..checkpoint.symbols import Vocabulary
 from ..errors import UpgradeError
 from ..vocabulary import tasks
@@ -84,3 +85,16 @@ def language_settings(settings: Mapping[str, Any], vocabulary: Vocabulary | None
     pairs = tasks.listed(settings.get("lang_pairs"))
     kept = [pair for pair in pairs if set(pair.split("-")) <= set(codes)] or [f"{codes[0]}-{codes[-1]}"]
     return {"langs": codes, "lang_dict": None, **({} if kept == pairs else {"lang_pairs": ",".join(kept)})}
+
+
+def with_task_dictionaries(envelope: dict[str, Any], vocabularies: Mapping[str, Vocabulary]) -> dict[str, Any]:
+    """Speech tasks store their dictionary in the file, and fairseq takes that one before any other."""
+    state = dict(envelope.get("task_state") or {})
+    for side, vocabulary in vocabularies.items():
+        key = f"{side}_dictionary" if f"{side}_dictionary" in state else "dictionary"
+        if isinstance(stored := state.get(key), StoredDictionary) and vocabulary.words is not None:
+            old, symbols = stored.attributes, vocabulary.symbols
+            counts = dict(zip(old.get("symbols", ()), old.get("count", ())))
+            new = {"symbols": symbols, "count": [counts.get(symbol, 1) for symbol in symbols]}
+            state[key] = StoredDictionary({**old, **new, "indices": {s: row for row, s in enumerate(symbols)}})
+    return {**envelope, "task_state": state} if state else envelope

@@ -17,6 +17,7 @@ from ..formats.fairseq_files import shard_files, single_file
 from ..formats.publish import Advance, Destination, Part
 from ..formats.shards import set_name, shard_path
 from ..formats.torch_writer import TorchArchive
+from ..formats.zip_writer import stamp_as_a_set
 from ..layout import Layout
 from ..plan import Plan, with_duplicates
 from ..vocabulary.tasks import without_blocks
@@ -26,8 +27,9 @@ from .job import Job
 from .output import Output, text_part
 
 
-def inputs_of(checkpoints: Sequence[Checkpoint], job: Job) -> list[str]:
-    return [*(file.path for checkpoint in checkpoints for file in checkpoint.files), *job.named_files]
+def inputs_of(checkpoints: Sequence[Checkpoint], plans: Sequence[Plan], job: Job) -> list[str]:
+    paths = [path for each in checkpoints for path in (*(file.path for file in each.files), *each.companions)]
+    return [*paths, *(path for plan in plans for path in plan.evidence_files), *job.named_files]
 
 
 def _count_position_for(plan: Plan, shard_count: int | None) -> None:
@@ -89,7 +91,7 @@ def _in_model_order(names: Sequence[str], layout: Layout, weights: Weights) -> l
 def _shards(plan: Plan, source: Checkpoint, job: Job, name: str, count: int) -> tuple[list[Part], int]:
     layout, state = plan.result.layout, plan.result.optimizer
     if layout is None or (isinstance(state, OptimizerState) and state.holders is None):
-        cause = "it records no FSDP layout" if source.layout is None else "these changes end the layout that it records"
+        cause = "it records no FSDP layout" if source.layout is None else "its tensors no longer fit its FSDP layout"
         raise UpgradeError(
             f"{cause}, and only a model can give one. Add the training command after --.", path=source.path
         )
@@ -171,10 +173,13 @@ def upgrade(path: str, output: str, job: Job) -> Output:
     beside = [each for names in texts for each in names]
     if beside:
         plan.report.notes.append(f"Written beside it: {', '.join(beside)}.")
-    destination = _destination(output, job, inputs_of([source], job), beside)
+    destination = _destination(output, job, inputs_of([source], [plan], job), beside)
     plan.report.warnings += _namesake_warnings(output, bool(job.world_size))
     parts, nbytes = _shards(plan, source, job, name, job.world_size) if job.world_size else one_file(plan, job, name)
-    return Output(destination, plan.report, [source], [*parts, *(text_part(*item) for item in texts.items())], nbytes)
+    result = Output(destination, plan.report, [source], [*parts, *(text_part(*item) for item in texts.items())], nbytes)
+    if count := job.world_size:
+        result.finish = lambda staging: stamp_as_a_set([staging / shard_path(name, rank) for rank in range(count)])
+    return result
 
 
 def _holds(path: Path, text: str) -> bool:

@@ -7,6 +7,8 @@ import numpy as np
 from ..checkpoint import Checkpoint, OptimizerState, is_bookkeeping
 from ..checkpoint.arrays import largest_difference, to_array
 from ..checkpoint.dtypes import is_float
+from ..checkpoint.evaluated import unsafe_settings
+from ..checkpoint.parts import is_a_part
 from ..checkpoint.tensors import LazyTensor, Weights, map_tensors
 from ..errors import UpgradeError
 from ..formats.publish import Advance
@@ -46,6 +48,8 @@ def _broken_ties(checkpoint: Checkpoint) -> list[str]:
 
 def verify(checkpoint: Checkpoint, advance: Advance) -> list[str]:
     """What was checked. Raises UpgradeError with all that is wrong."""
+    if reason := is_a_part(checkpoint):
+        raise UpgradeError(reason, path=checkpoint.path)
     tensors, problems, not_finite = tensors_of(checkpoint), [], []
     for name, tensor in tensors.items():
         finite = True
@@ -62,7 +66,7 @@ def verify(checkpoint: Checkpoint, advance: Advance) -> list[str]:
             problems.append(error.problems[0] if error.path == checkpoint.path else str(error))
     if not_finite:
         problems.append(f"there are NaN or infinite values in {fold(not_finite)}. Use an earlier save.")
-    if problems := problems + _broken_ties(checkpoint):
+    if problems := problems + _broken_ties(checkpoint) + unsafe_settings(checkpoint.envelope):
         raise UpgradeError(*problems, path=checkpoint.path)
     checksums = sum(region.crc is not None for region in regions)
     return [

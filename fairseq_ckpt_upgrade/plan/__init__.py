@@ -5,24 +5,23 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 import functools
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from .. import hooks
-from ..checkpoint import Checkpoint, duplicates, is_bookkeeping
+from ..checkpoint import MODULE_VERSIONS, Checkpoint, duplicates, is_bookkeeping
+from ..checkpoint.parts import unconvertible
 from ..checkpoint.symbols import Vocabulary
 from ..checkpoint.tensors import LazyTensor, Origin, Weights
 from ..checkpoint.ties import regrouped, shared_storage
 from ..errors import UpgradeError
 from ..options import Options
 from ..report import Report, fold
-from ..vocabulary import matrices
 from . import edits
 from .draft import Draft, Request
 from .fit import fit
 from .rows import match_rows
-from .state import follow_averages, follow_optimizer
+from .state import follow_averages, follow_optimizer, kept_layout
 from .target import Target
 
 
@@ -36,21 +35,9 @@ class Plan:
     dictionaries: dict[str, str]
     # The target's names, 0.12.2's duplicates among them.
     model_names: list[str]
-
-
-def unconvertible(checkpoint: Checkpoint) -> str | None:
-    names = checkpoint.weights
-    if any(re.match(r"(en|de)coder\.model\.partitions\.|model\.partitions\.", name) for name in names):
-        return (
-            "it is a pipeline-parallel checkpoint, such as M2M-100 12B, which we don't convert. Use fairseq's "
-            "--pipeline-model-parallel, or a smaller model."
-        )
-    if any(".moe_layer." in name for name in names) or checkpoint.settings.get("moe_expert_count"):
-        return (
-            "it is part of a mixture-of-experts model, such as NLLB-200 54B, which we don't convert. Use fairseq's "
-            "nllb branch, or a dense model."
-        )
-    return None
+    evidence_files: list[str]
+    # By side: why its rows could not be reordered.
+    immovable: dict[str, str]
 
 
 def _with_origins(checkpoint: Checkpoint) -> Weights:
@@ -112,10 +99,7 @@ def _upgrade(draft: Draft) -> None:
     edits.keep_layers(draft)
     edits.resize_positions(draft)
     draft.tied_before_rows = shared_storage(draft.weights)
-    unmoved = {name for name, tensor in draft.weights.items() if upgraded.get(name) == tensor}
-    match_rows(
-        draft, {tensor: matrices.side_of(name) for name, tensor in reversed(upgraded.items())}, unmoved, set(upgraded)
-    )
+    match_rows(draft, upgraded)
 
 
 def _left_to_model(draft: Draft, target: Target) -> list[str]:
@@ -131,13 +115,13 @@ def _left_to_model(draft: Draft, target: Target) -> list[str]:
 
 
 def _fit_to_model(draft: Draft, target: Target) -> Weights:
-    as_read = draft.weights
+    as_read, versions = draft.weights, draft.checkpoint.envelope.get(MODULE_VERSIONS, {})
     if target.own_methods is not None:
         try:
             _record(
                 draft,
                 "the model's own methods",
-                *target.own_methods(as_read, draft.attachments, _left_to_model(draft, target)),
+                *target.own_methods(as_read, draft.attachments, _left_to_model(draft, target), versions),
             )
         except UpgradeError as error:
             draft.refuse(error)
@@ -203,9 +187,13 @@ def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Pla
             for alias, name in draft.tied_before_rows.items()
             if weights[alias] != weights[name] and not draft.problems
         ][:1]
-        result.attachments = draft.attachments
+        result.attachments, result.layout = draft.attachments, kept_layout(draft, result.ties)
+        for option in ("allow_new", "allow_unused"):
+            if getattr(options, option):
+                draft.warn_idle(f"{options.flag(option)} changes nothing without the training command.")
     else:
-        result.ties, result.layout, result.attachments = dict(target.ties), target.layout, {}
+        result.ties, result.layout = dict(target.ties), target.layout
+        result.attachments = {name: value for name, value in draft.attachments.items() if target.takes(name)}
         result.envelope = {**checkpoint.envelope, "criterion": _criterion(draft, target) or None}
     if request.keep_optimizer and not draft.problems:
         try:
@@ -219,4 +207,5 @@ def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Pla
     report.loaded = sum(not is_bookkeeping(name) for name in weights)
     resolve = functools.lru_cache(maxsize=None)(LazyTensor.resolved)
     result.weights = {name: resolve(tensor) for name, tensor in weights.items()}
-    return Plan(result, report, draft.vocabularies, draft.dictionaries, list(target.tensors if target else weights))
+    names = list(target.tensors if target else weights)
+    return Plan(result, report, draft.vocabularies, draft.dictionaries, names, draft.evidence_files, draft.immovable)

@@ -32,6 +32,8 @@ class Request:
     new_words: Callable[[str], Vocabulary | None] = lambda side: None
     # Language lists that describe the result, and so say nothing about the file.
     target_lists: tuple[str, ...] = ()
+    # Whether the file's symbols are handed on or relied on, though no row may move.
+    uses_symbols: bool = False
 
 
 @dataclass
@@ -50,6 +52,9 @@ class Draft:
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
     # The file that each side's words were read from.
     dictionaries: dict[str, str] = field(default_factory=dict)
+    evidence_files: list[str] = field(default_factory=list)
+    # By side: why its rows could not be reordered.
+    immovable: dict[str, str] = field(default_factory=dict)
 
     def refuse(self, error: UpgradeError, suffix: str = "") -> None:
         where = f"{error.path}: " if error.path and error.path != self.checkpoint.path else ""

@@ -6,9 +6,13 @@ import re
 import shlex
 from typing import Any, Dict, Mapping
 
+from ..checkpoint import is_bookkeeping
+from ..checkpoint.duplicates import copied_from
+from ..checkpoint.evaluated import is_safe
 from ..checkpoint.repair import todays_architecture, todays_task
 from ..checkpoint.symbols import Vocabulary
 from ..errors import printable
+from ..report import fold
 from ..vocabulary import tasks
 from .edits import POSITION_OFFSET
 
@@ -24,6 +28,8 @@ SHAPELESS = (
     "decoder_normalize_before",
     "no_scale_embedding",
 )
+# How the names of settings end that size a model.
+SIZES = ("_dim", "_layers", "_size", "_sizes", "_size_list", "_channels", "_groups", "_vars", "_cutoff", "_factor")
 _COPIED = (
     "adaptive_input",
     "adaptive_input_cutoff",
@@ -37,6 +43,58 @@ _COPIED = (
     "cross_self_attention",
 )
 _ROBERTA = "encoder.sentence_encoder."
+# The tensors that the flags below account for.
+_EXPLAINED = re.compile(
+    r"(encoder\.sentence_encoder|encoder|decoder)\.(embed_tokens\.(weight|embeddings\..*)|embed_positions\.weight"
+    r"|(layernorm_embedding|layer_norm|output_projection|project_(in|out)_dim)\.(weight|bias)|adaptive_softmax\..*"
+    r"|layers\.\d+\.((self|encoder)_attn(\.([qkv]|out)_proj|_layer_norm)|fc[12]|final_layer_norm)\.(weight|bias))"
+    r"|encoder\.lm_head\..*|classification_heads\.\w+\.(dense|out_proj)\.(weight|bias)"
+)
+_FAIRSEQS_OWN = re.compile(
+    r"(transformer|m?bart|roberta|xlm|bert|masked_lm|denoising|nonautoregressive|nacrf|levenshtein|cmlm|insertion"
+    r"|iterative_nonautoregressive)(_(lm|wmt|iwslt|vaswani|base|large|tiny|align|transformer|from|enc|prenorm).*)?"
+)
+_QUANTIZED = ".centroids"
+
+
+def unexplained(shapes: Shapes) -> list[str]:
+    return [n for n in shapes if not (_EXPLAINED.fullmatch(n) or is_bookkeeping(n) or copied_from(n, shapes))]
+
+
+def why_unknown(shapes: Shapes, settings: Mapping[str, Any]) -> str | None:
+    """Why we can't say which flags build the model. A user's own architecture may add tensors to a transformer."""
+    if any(name.endswith(_QUANTIZED) for name in shapes):
+        return (
+            "it is product-quantized, and no flags build such a model. It needs fairseq's quantization modules in "
+            "place of its layers: use the checkpoint from before quantization."
+        )
+    stacks = {name.partition("layers.")[0] for name in shapes if "layers." in name}
+    text = bool(stacks) and all(
+        stack in ("encoder.", "decoder.", _ROBERTA)
+        and f"{stack}layers.0.self_attn.q_proj.weight" in shapes
+        and any(name.startswith(f"{stack}embed_tokens.") for name in shapes)
+        for stack in stacks
+    )
+    others, arch = unexplained(shapes), settings.get("arch")
+    if text and not (others and (not arch or _FAIRSEQS_OWN.fullmatch(str(arch)))):
+        return None
+    return f"we don't know the flags for {fold(others or shapes, 2)}. Build it as its own training command did" + (
+        f", with --arch {arch}." if arch else "."
+    )
+
+
+def head_flags(shapes: Shapes, settings: Mapping[str, Any]) -> Flags:
+    """The task builds a classification head from these."""
+    heads = {
+        m[1]: shape
+        for n, shape in shapes.items()
+        if (m := re.fullmatch(r"classification_heads\.(\w+)\.out_proj\.weight", n))
+    }
+    name = settings.get("classification_head_name") or "sentence_classification_head"
+    if settings.get("task") != "sentence_prediction" or name not in heads:
+        return {}
+    found = {"criterion": "sentence_prediction", "classification_head_name": name, "num_classes": heads[name][0]}
+    return {**found, **{key: settings.get(key) for key in ("regression_target", "pooler_activation_fn")}}
 
 
 def _stack(shapes: Shapes, prefix: str, stack: str, settings: Mapping[str, Any]) -> Flags:
@@ -143,7 +201,7 @@ def command_line(flags: Flags) -> str:
     for key, value in flags.items():
         if value is True:
             words.append(flag_name(key))
-        elif value is not None and value is not False:
+        elif value is not None and value is not False and is_safe(key, value):
             text = printable(value)
             words.append(flag_name(key) + ("=" if text.startswith("-") else " ") + shlex.quote(text))
     return " ".join(words)

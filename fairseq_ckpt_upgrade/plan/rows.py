@@ -2,39 +2,99 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from ..checkpoint.symbols import Vocabulary
-from ..checkpoint.tensors import LazyTensor
+from ..checkpoint.tensors import LazyTensor, Weights, map_tensors
 from ..errors import UpgradeError
 from ..report import RowReport, few, fold
 from ..vocabulary import matrices
 from ..vocabulary.evidence import Established, Inquiry
 from ..vocabulary.rows import RowMap, copies_in
-from ..vocabulary.text_files import read_dictionary
 from . import flags
 from .draft import Draft
 
 
-def _groups(draft: Draft, file_sides: Mapping[LazyTensor, str], unmoved: set[str]) -> dict[tuple[str, str], list[str]]:
-    """Tensors by their side in the file and in the target, which renaming can make differ."""
-    target = draft.request.target
-    groups: dict[tuple[str, str], list[str]] = {}
-    for name, tensor in sorted(draft.weights.items(), key=lambda item: not matrices.is_by_symbol(item[0])):
-        side = matrices.side_of(name)
-        sides = (side if name in unmoved else file_sides.get(tensor, side), side)
-        if not tensor.shape:
+@dataclass
+class _Side:
+    """The tensors that depend on one dictionary."""
+
+    # Renaming can make these differ.
+    in_file: str
+    name: str
+    rows: int = 0
+    movable: list[str] = field(default_factory=list)
+    # Those that depend on its order, and have no row for each symbol.
+    bound: list[str] = field(default_factory=list)
+
+
+def _sides(draft: Draft, upgraded: Weights) -> list[_Side]:
+    target, weights = draft.request.target, draft.weights
+    in_file = {tensor: name for name, tensor in reversed(upgraded.items())}
+    sides: dict[tuple[str, str], _Side] = {}
+    for name, tensor in weights.items():
+        was = name if upgraded.get(name) == tensor else in_file.get(tensor, name)
+        by_symbol = bool(tensor.shape) and (matrices.is_by_symbol(name) or matrices.is_by_symbol(was))
+        key = matrices.side_of(was), matrices.side_of(name)
+        if not (by_symbol or matrices.is_bound(name)) or (target and key[1] not in target.vocabularies):
             continue
-        if target is None:
-            chosen = matrices.is_by_symbol(name)
-        else:
-            spec, vocabulary = target.tensors.get(name), target.vocabularies.get(side)
-            chosen = spec is not None and vocabulary is not None and spec.shape[:1] == (len(vocabulary),)
-            chosen = chosen and (matrices.is_by_symbol(name) or matrices.may_be_by_symbol(name))
-        known = groups.get(sides)
-        if chosen and (not known or draft.weights[known[0]].shape[0] == tensor.shape[0]):
-            groups.setdefault(sides, []).append(name)
-    return groups
+        spec = target.tensors.get(name) if target else None
+        if target and spec is None and draft.options.allows_unused(name):
+            continue
+        side = sides.setdefault(key, _Side(*key))
+        # A model may have more or fewer rows than symbols.
+        spare = spec.shape[0] - len(target.vocabularies[side.name]) if by_symbol and target and spec else 0
+        if by_symbol and not spare and (not side.movable or side.rows == tensor.shape[0]):
+            side.rows = tensor.shape[0]
+            side.movable.append(name)
+            continue
+        side.bound.append(name)
+        if not side.movable and (by_symbol or matrices.is_band(name)):
+            side.rows = tensor.shape[0] - spare + (0 if by_symbol else side.rows)
+    for side in sides.values():
+        side.rows = side.rows or (len(target.vocabularies[side.name]) if target else 0)
+    return list(sides.values())
+
+
+def _place_users_own(draft: Draft, matched: list[tuple[_Side, RowMap]]) -> None:
+    """A tensor that is as long as a dictionary moves with it, if nothing else in the model explains that length."""
+    target, weights = draft.request.target, draft.weights
+    placed = {name for side, _ in matched for name in side.movable}
+    own = [name for name in weights if name not in placed and matrices.is_users_own(name)]
+    widths = {n for name in placed for n in weights[name].shape[1:]}
+    widths.update(n for name in weights.keys() - placed - set(own) for n in weights[name].shape)
+    widths.update(n for name in own for n in weights[name].shape[1:])
+    for name in own:
+        shape, spec = weights[name].shape, target.tensors.get(name) if target else None
+        able = [(side, rows) for side, rows in matched if side.rows in shape]
+        if spec is not None:  # where the dictionary's length changes, the model shows what follows it
+            able = [(s, r) for s, r in able if (s.rows, len(r.target)) in zip(shape, spec.shape)]
+        if not able or (target and spec is None and draft.options.allows_unused(name)):
+            continue
+        if not name.startswith("encoder."):  # an encoder may have a head for the target's symbols
+            able = [(s, r) for s, r in able if s.name == matrices.side_of(name)] or able
+        side, rows = able[0]
+        shown = spec is not None and shape[1:] == spec.shape[1:] and shape != spec.shape
+        one_map = all((r.source, r.target) == (rows.source, rows.target) for _, r in able)
+        if one_map and (shown or side.rows not in widths):
+            side.movable.append(name)
+            continue
+        for side, _ in able:
+            draft.immovable.setdefault(
+                side.name,
+                f"{name} is {list(shape)}, and nothing tells whether its {side.rows} stands for the dictionary's "
+                "symbols. Keep the file's dictionary and languages.",
+            )
+    # These are passed on whole.
+    others: list[LazyTensor] = []
+    map_tensors([draft.attachments, draft.checkpoint.envelope.get("criterion")], others.append)
+    for side, _ in matched:
+        if side.rows not in widths and any(side.rows in tensor.shape for tensor in others):
+            draft.immovable.setdefault(
+                side.name,
+                f"the criterion, or state beside the weights, has a tensor of {side.rows} rows, which we can't move. "
+                "Keep the file's dictionary and languages.",
+            )
 
 
 def _check_decodable(draft: Draft, rows: RowMap) -> None:
@@ -56,66 +116,82 @@ def _describe(rows: RowMap, side: str, found: Established) -> RowReport:
     return RowReport([side], [], found.evidence, len(rows.source), len(rows.target), kept, moved, added, rows.dropped)
 
 
-def _check_unmappable(draft: Draft) -> None:
-    """Adaptive embeddings have no single matrix, so a changed dictionary can only be noticed."""
-    target, provenance, given = draft.request.target, draft.checkpoint.provenance, draft.options.from_dict
-    if target is None or not any(
-        ".adaptive_softmax." in name or ".embed_tokens.embeddings." in name for name in draft.weights
-    ):
-        return
-    wanted = target.vocabularies.get("target")
-    known = provenance.vocabularies.get("target") if provenance else None
-    known = known or (Vocabulary.of_symbols(read_dictionary(given[-1])) if given else None)
-    moved = any(
-        rows.moved or rows.added or rows.dropped for rows in draft.report.vocabularies if "target" in rows.sides
-    )
-    if moved or (wanted and known and known.words and known.words != wanted.words):
-        draft.problems.append(
-            "the dictionary differs from the file's, and the rows of adaptive embeddings can't be moved. Use the "
-            "file's dictionary."
-        )
+def _establish(draft: Draft, side: _Side, upgraded: Weights, wanted: Vocabulary | None) -> tuple[RowMap, Established]:
+    request = draft.request
+    edited = any(upgraded.get(name) != draft.weights[name] for name in side.movable)
+    checked = request.uses_symbols or request.revise is not None or edited
+    found = Inquiry(
+        draft.checkpoint, upgraded, side.in_file, side.rows, draft.options, wanted, request.target_lists, checked
+    ).establish()
+    source = found.vocabulary
+    return RowMap(source, request.revise(side.name, source) if request.revise else wanted or source), found
 
 
-def match_rows(draft: Draft, file_sides: Mapping[LazyTensor, str], unmoved: set[str], upgraded_names: set[str]) -> None:
+def _match_sides(draft: Draft, upgraded: Weights, sides: list[_Side]) -> list[tuple[_Side, RowMap, RowReport]]:
     request, options, report = draft.request, draft.options, draft.report
     copies, copied = copies_in(options), set()
     done: dict[tuple[LazyTensor, Vocabulary | None], tuple[RowMap, RowReport, Established]] = {}
-    for (file_side, side), names in _groups(draft, file_sides, unmoved).items():
-        wanted = request.target.vocabularies[side] if request.target else request.new_words(side)
+    matched = []
+    for side in sides:
+        names = side.movable + side.bound
+        wanted = request.target.vocabularies[side.name] if request.target else request.new_words(side.name)
         key = (draft.weights[names[0]], wanted)
         try:
             if key in done:
-                done[key][1].sides.append(side)
+                done[key][1].sides.append(side.name)
             else:
-                found = Inquiry(
-                    draft.checkpoint, upgraded_names, file_side, key[0].shape[0], options, wanted, request.target_lists
-                ).establish()
-                source = found.vocabulary
-                rows = RowMap(source, request.revise(side, source) if request.revise else wanted or source)
+                rows, found = _establish(draft, side, upgraded, wanted)
                 if request.action == "decode":
                     _check_decodable(draft, rows)
                 copied |= rows.choose_starts(options, copies)
-                done[key] = rows, _describe(rows, side, found), found
+                done[key] = rows, _describe(rows, side.name, found), found
                 report.vocabularies.append(done[key][1])
-                report.warnings += [
-                    warning for warning in found.warnings + rows.warnings if warning not in report.warnings
-                ]
+                report.warnings += [w for w in found.warnings + rows.warnings if w not in report.warnings]
         except UpgradeError as error:
-            if request.target or request.revise or options.from_dict or options.from_langs:
+            if (request.target and side.movable) or request.revise or options.from_dict or options.from_langs:
                 draft.refuse(error)
                 draft.explained.update(names)
             else:  # no row changes, so no evidence is needed
                 report.notes.append(f"The symbols of {fold(names)} are not known, and are not recorded.")
             continue
         rows, described, found = done[key]
-        described.tensors += names
-        draft.vocabularies[side] = rows.target
+        matched.append((side, rows, described))
+        draft.vocabularies[side.name] = rows.target
+        draft.evidence_files += found.files
         if found.dictionary:
-            draft.dictionaries[side] = found.dictionary
-        if not rows.is_identity:
-            draft.weights.update({name: rows.apply(draft.weights[name]) for name in names})
-    _check_unmappable(draft)
+            draft.dictionaries[side.name] = found.dictionary
     if not draft.problems:
         flag = options.flag("copy_rows")
         for new in sorted(copies.keys() - copied):
             draft.warn_idle(f"{flag} {new}={copies[new]} matches nothing: {new} is not a new symbol.")
+    return matched
+
+
+def match_rows(draft: Draft, upgraded: Weights) -> None:
+    """`upgraded` are the file's tensors before the user's edits. All of a side's rows move, or none."""
+    sides = _sides(draft, upgraded)
+    if not any(side.rows for side in sides):
+        if draft.request.revise:
+            raise UpgradeError(
+                "it has no tensor that we know to have a row for each symbol, so no dictionary applies to it. "
+                "`upgrade` converts it as it is."
+            )
+        for option in ("from_dict", "from_langs"):
+            if getattr(draft.options, option):
+                draft.warn_idle(f"{draft.options.flag(option)} changes nothing: no tensor has a row for each symbol.")
+    matched = _match_sides(draft, upgraded, sides)
+    for side in sides:
+        if side.bound:
+            draft.immovable[side.name] = (
+                f"{fold(side.bound, 2)} depend on the dictionary's order, and have no row for each symbol that "
+                "could move, as adaptive embeddings have none. Use the file's dictionary."
+            )
+    _place_users_own(draft, [(side, rows) for side, rows, _ in matched])
+    for side, rows, described in matched:
+        described.tensors += side.movable
+        if rows.is_identity:
+            continue
+        if side.name in draft.immovable:
+            draft.refuse(UpgradeError(f"the dictionary differs from the file's, but {draft.immovable[side.name]}"))
+            draft.explained.update(side.movable + side.bound)
+        draft.weights.update({name: rows.apply(draft.weights[name]) for name in side.movable})

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from ..checkpoint import CRITERION_PREFIX, OptimizerState, UnnamedState
+from ..checkpoint import CRITERION_PREFIX, OptimizerState, UnnamedState, is_bookkeeping
 from ..checkpoint.duplicates import copied_from
 from ..checkpoint.scales import is_scaled, without_scales
 from ..checkpoint.tensors import Fresh, LazyTensor, Origin, Weights, concatenate
@@ -13,7 +14,7 @@ from ..checkpoint.ties import groups
 from ..checkpoint.views import Strided, cast
 from ..errors import UpgradeError
 from ..formats.optimizer_state import whole_entries
-from ..layout import Holder, Member
+from ..layout import Holder, Layout, Member
 from ..report import fold
 from .draft import Draft
 from .target import Initial, Target
@@ -132,12 +133,32 @@ def _check_kind(draft: Draft, state: OptimizerState | UnnamedState, target: Targ
         raise UpgradeError("its moments have no scales, which this run's optimizer needs. Leave out --fp16-adam-stats.")
 
 
+def kept_layout(draft: Draft, ties: dict[str, str]) -> Layout | None:
+    """The file's FSDP layout with today's shapes, unless a rule, an option or a script has changed its tensors."""
+    layout, weights = draft.checkpoint.layout, draft.weights
+    if layout is None or not draft.report.keeps_names:
+        return None
+    members = [member.name for member in layout.members if not copied_from(member.name, weights)]
+    placed = {ties.get(name, name) for name in (*members, *layout.buffer_names)}
+    # A flat shard holds nothing but the layout's parameters, and buffers.
+    others = () if draft.checkpoint.shard_count and layout.flattened else weights
+    if any(name not in weights for name in members) or any(
+        ties.get(name, name) not in placed and not is_bookkeeping(name) for name in others
+    ):
+        return None
+    shapes = {name: tensor.shape for name, tensor in weights.items()}
+    units = (dataclasses.replace(u, holders=tuple(reshaped(h, shapes) for h in u.holders)) for u in layout.units)
+    return Layout(tuple(units), layout.buffer_names)
+
+
 def _holders_without_model(
-    draft: Draft, state: OptimizerState, shapes: dict[str, tuple[int, ...]]
+    draft: Draft, state: OptimizerState, shapes: dict[str, tuple[int, ...]], ties: dict[str, str]
 ) -> list[Holder] | None:
     """The file's own order, if today's fairseq has the same."""
     checkpoint = draft.checkpoint
     if state.holders is None or (checkpoint.envelope.get("args") is not None and checkpoint.layout is None):
+        return None
+    if checkpoint.layout is not None and kept_layout(draft, ties) is None:
         return None
     return [reshaped(holder, shapes) for holder in state.holders] if draft.report.keeps_names else None
 
@@ -168,7 +189,7 @@ def follow_optimizer(draft: Draft, weights: Weights, ties: dict[str, str]) -> Op
     holders = (
         target.optimizer_holders()
         if target
-        else _holders_without_model(draft, stored, {n: t.shape for n, t in weights.items()})
+        else _holders_without_model(draft, stored, {n: t.shape for n, t in weights.items()}, ties)
     )
     members = (
         [m for holder in holders for m in holder.members]

@@ -55,9 +55,13 @@ class Target:
     criterion: dict[str, Spec] = field(default_factory=dict)
     optimizer: OptimizerTarget | None = None
     # Runs the model's own upgrade methods, which see its own values under the listed names. They may change `tensors`.
-    own_methods: Callable[[Weights, dict[str, Any], list[str]], tuple[Weights, dict[str, Any]]] | None = None
+    own_methods: (
+        Callable[[Weights, dict[str, Any], list[str], dict[str, Any]], tuple[Weights, dict[str, Any]]] | None
+    ) = None
     # The tensors that those methods added to the model or removed from it.
     restructured: list[str] = field(default_factory=list)
+    # Whether a module reads this entry of the state dict itself, though it is no tensor.
+    takes: Callable[[str], bool] = lambda name: False
 
     def first_name(self, name: str) -> str:
         return self.ties.get(name, name)

@@ -71,11 +71,28 @@ def _blaming_command() -> Iterator[None]:
         raise UpgradeError(f"fairseq can't build the command after --: {type(error).__name__}: {error}") from error
 
 
+@contextlib.contextmanager
+def _noting_reads(paths: list[str]) -> Iterator[None]:
+    noting = True
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if noting and event == "open" and isinstance(arguments[0], (str, os.PathLike)):
+            paths.append(os.fspath(arguments[0]))
+
+    sys.addaudithook(note)  # a hook can't be removed
+    try:
+        yield
+    finally:
+        noting = False
+
+
 class Command:
     """A `fairseq-train` command line, and the model that it names."""
 
     def __init__(self, words: Sequence[str], world_size: int) -> None:
-        with _blaming_command():
+        # Those that fairseq reads for it, such as dictionaries.
+        self.files: list[str] = []
+        with _blaming_command(), _noting_reads(self.files):
             cfg = self._cfg = _parse(words)
             if flag := left_to_fairseq(cfg):
                 raise UpgradeError(f"the command has {flag}, whose checkpoints we don't convert. Leave it out.")

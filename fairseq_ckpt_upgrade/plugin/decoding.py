@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from fairseq import checkpoint_utils, tasks
 
 from ..checkpoint import Checkpoint
+from ..checkpoint.evaluated import is_safe, unsafe_settings
 from ..checkpoint.repair import renamed_settings
 from ..checkpoint.settings import read_settings, with_settings
 from ..compat.patching import Overlay, Patch, swapped, wrap
@@ -38,7 +40,17 @@ class _Opened(os.PathLike):
         return os.devnull
 
 
-def read_whole(path: str) -> dict[str, Any]:
+def _loaded(content: dict[str, Any], overrides: Mapping[str, Any] | None, path: str) -> dict[str, Any]:
+    """What the caller overrides is the caller's own, and the stored value never reaches fairseq."""
+    stored = read_settings(content)
+    content = with_settings(content, {key: None for key in overrides or () if not is_safe(key, stored.get(key))})
+    if problems := unsafe_settings(content):
+        raise UpgradeError(*problems, path=path)
+    state: dict[str, Any] = as_loaded(content)
+    return state
+
+
+def read_whole(path: str, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """What `torch.load` would give, without running the file's code."""
     path = local_path(path)
     if is_torch_file(path):
@@ -47,7 +59,9 @@ def read_whole(path: str) -> dict[str, Any]:
     else:
         checkpoint = read_checkpoint(path)
         content, files = single_file(dataclasses.replace(checkpoint, optimizer=None)), checkpoint.files
-    state: dict[str, Any] = as_loaded(with_settings(content, renamed_settings(read_settings(content))))
+    if not isinstance(content, dict):
+        raise UpgradeError("it has no `model` entry, so it is no fairseq checkpoint.", path=path)
+    state = _loaded(with_settings(content, renamed_settings(read_settings(content))), overrides, path)
     for file in files:
         file.verify()
     close_all()
@@ -71,7 +85,7 @@ def _build(checkpoint: Checkpoint, overrides: dict[str, Any], task: Any) -> tupl
         for key, value in changes.items()
     ]
     changes.update(predated_switches(checkpoint))
-    envelope = as_loaded(with_settings({**checkpoint.envelope, "criterion": None}, changes))
+    envelope = _loaded(with_settings({**checkpoint.envelope, "criterion": None}, changes), overrides, checkpoint.path)
     state = checkpoint_utils.load_checkpoint_to_cpu(_Opened(envelope), overrides)
     cfg = state["cfg"]
     if task is None:
@@ -89,10 +103,10 @@ def _build(checkpoint: Checkpoint, overrides: dict[str, Any], task: Any) -> tupl
 
 def _load_through_engine() -> None:
     @wrap(checkpoint_utils, "load_checkpoint_to_cpu", ["path", "arg_overrides"], everywhere=True)
-    def load_to_cpu(original: Any, path: Any, *arguments: Any, **keywords: Any) -> Any:
-        state = path.state if isinstance(path, _Opened) else read_whole(os.fspath(path))
+    def load_to_cpu(original: Any, path: Any, arg_overrides: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        state = path.state if isinstance(path, _Opened) else read_whole(os.fspath(path), arg_overrides)
         with swapped(checkpoint_utils, "torch", Overlay(torch, load=lambda *_, **__: state)):
-            return original(os.devnull, *arguments, **keywords)
+            return original(os.devnull, arg_overrides, *arguments, **keywords)
 
     expected = ["filenames", "arg_overrides", "task", "strict", "suffix", "num_shards", "state"]
 

@@ -47,8 +47,8 @@ def _ema_as_model(path: str) -> Checkpoint:
         raise UpgradeError("it has no EMA weights. Name a checkpoint that was trained with --store-ema.", path=path)
     weights = checkpoint.averages["ema"]
     ties = {alias: name for alias, name in checkpoint.ties.items() if alias in weights and name in weights}
-    # The seal is of the model's rows, which the averages follow.
-    return dataclasses.replace(checkpoint, weights=weights, ties=ties, optimizer=None, layout=None)
+    record = checkpoint.provenance and dataclasses.replace(checkpoint.provenance, seals={})  # they are the model's
+    return dataclasses.replace(checkpoint, weights=weights, ties=ties, provenance=record, optimizer=None, layout=None)
 
 
 def _load_averages() -> None:

@@ -8,6 +8,7 @@ import re
 import shutil
 import uuid
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,7 @@ from fairseq.file_io import PathManager
 from fairseq.trainer import Trainer
 
 from .. import __version__
-from ..checkpoint import Checkpoint, provenance
+from ..checkpoint import Checkpoint, provenance, seal
 from ..checkpoint.provenance import Provenance
 from ..compat.patching import Overlay, Patch, swapped, wrap
 from ..formats import placement
@@ -24,7 +25,9 @@ from ..formats.placement import Placement
 from ..formats.publish import sync, writing
 from ..live.cluster import Cluster
 from ..live.model import LiveModel
+from ..plan.target import Target
 from ..report import Report
+from ..vocabulary import matrices
 from .target import cluster_of, left_to_fairseq, training_target
 
 
@@ -55,15 +58,31 @@ def _saves_shards(trainer: Any) -> bool:
     return bool(trainer.is_fsdp and trainer.cfg.distributed_training.use_sharded_state)
 
 
-def _record(trainer: Any) -> dict[str, Any]:
-    ranks, run = trainer.data_parallel_world_size, _runs.get(trainer, _Run())
-    target = training_target(trainer.cfg, trainer.task, LiveModel(trainer.get_model()), trainer.get_criterion(), ranks)
+def _seals(target: Target, model: LiveModel, saved: Mapping[str, Any] | None) -> dict[str, seal.Seal]:
+    """Of the whole tensors in `saved` or, without those, of this rank's slices."""
+    seals = {}
+    for side, name in matrices.sealed({name: spec.shape for name, spec in target.tensors.items()}).items():
+        if side not in target.vocabularies or not (saved is None or name in saved):
+            continue
+        first, shape = target.first_name(name), target.tensors[name].shape
+        pieces = (piece for slot in model.slots.values() for piece in slot.pieces() if piece[0] == first)
+        stretches = [(start, memory) for _, start, _, memory in pieces] if saved is None else [(0, saved[name])]
+        seals[side] = seal.add(
+            seal.seal_part(values.reshape(-1)[seal.places(start, shape)].float().cpu().numpy(), start, shape)
+            for start, values in stretches
+        )
+    return seals
+
+
+def _record(trainer: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
+    ranks, run, model = trainer.data_parallel_world_size, _runs.get(trainer, _Run()), LiveModel(trainer.get_model())
+    target = training_target(trainer.cfg, trainer.task, model, trainer.get_criterion(), ranks)
     origin = f"{provenance.RUN_PREFIX}{run.name}-{trainer.get_num_updates()}"
     shard = (trainer.data_parallel_rank, ranks) if _saves_shards(trainer) else None
+    record = Provenance(__version__, origin, run.rules, target.vocabularies, target.ties)
+    record.seals = _seals(target, model, None if shard else saved)
     return {
-        provenance.KEY: Provenance(__version__, origin, run.rules, target.vocabularies, target.ties).to_data(
-            with_symbols=not shard or shard[0] == 0
-        ),
+        provenance.KEY: record.to_data(with_symbols=not shard or shard[0] == 0),
         placement.KEY: Placement(shard, target.optimizer_holders()).to_data(),
     }
 
@@ -119,7 +138,7 @@ def _add_record() -> None:
     def state_dict(original: Any, self: Any) -> Any:
         state = original(self)
         if self.should_save_checkpoint_on_current_rank and not left_to_fairseq(self.cfg):
-            state.update(_record(self))
+            state.update(_record(self, state["model"]))
         return state
 
 

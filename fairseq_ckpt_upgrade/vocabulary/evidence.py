@@ -8,12 +8,14 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..checkpoint import Checkpoint
-from ..checkpoint.symbols import MASK, SPECIALS, Vocabulary
+from ..checkpoint import Checkpoint, seal
+from ..checkpoint.provenance import KEY
+from ..checkpoint.symbols import MASK, SPECIALS, Vocabulary, todays_codes
+from ..checkpoint.tensors import Weights
 from ..errors import UpgradeError
 from ..options import Options
 from ..report import few
-from . import families, tasks
+from . import families, matrices, tasks
 from .sources import Surroundings, recorded_by_task
 from .text_files import parse_languages, read_dictionary, read_languages
 
@@ -27,6 +29,8 @@ class Established:
     warnings: list[str] = field(default_factory=list)
     # The dictionary file that the words came from.
     dictionary: str | None = None
+    # Every file that it rests on.
+    files: list[str] = field(default_factory=list)
 
 
 class _Words(NamedTuple):
@@ -45,33 +49,43 @@ class _Ending(NamedTuple):
     stands_alone: bool = True
 
 
-class Inquiry:
-    """One side of one file, whose tensors have the upgraded `names`.
+def _same_words(first: Vocabulary, second: Vocabulary) -> bool:
+    """As far as they are known. 0.6 had another name for `<s>`."""
+    return not (first.words and second.words) or first.words[len(SPECIALS) :] == second.words[len(SPECIALS) :]
 
-    `target` lends its number of words where nothing else gives the file's.
+
+class Inquiry:
+    """One side of one file, whose tensors are `weights` once upgraded.
+
+    `target` lends its number of words where nothing else gives the file's. With `checked` off, a record that nothing
+    contradicts is believed without reading the matrix that it seals.
     """
 
     def __init__(
         self,
         checkpoint: Checkpoint,
-        names: Collection[str],
+        weights: Weights,
         side: str,
         rows: int,
         options: Options,
         target: Vocabulary | None = None,
         target_lists: Collection[str] = (),
+        checked: bool = True,
     ) -> None:
+        self.weights, self.checked = weights, checked
         self.checkpoint, self.side, self.rows, self.options, self.target = checkpoint, side, rows, options, target
         self.settings = checkpoint.settings
         self.around = Surroundings(checkpoint, side, target_lists)
         self.appended = tasks.appended_by(self.settings)
-        self.family = families.recognise(self.settings, names, rows)
+        self.family = families.recognise(self.settings, weights, rows)
+        self._read: list[str] = []
         self.warnings: list[str] = []
 
     def establish(self) -> Established:
         """Raises UpgradeError, naming the option that would settle it."""
         found = self._from_record() or self._from_parts()
         found.warnings += self.warnings
+        found.files = [*self._read, *filter(None, [found.dictionary])]
         return found
 
     @functools.cached_property
@@ -121,12 +135,14 @@ class Inquiry:
                 f"The file records {len(recorded)} symbols but has {self.rows} rows, so the record was not used."
             )
             return None
-        if self._given_codes is not None and self._given_codes != recorded.codes:
+        if not self._record_holds(recorded):
+            return self._past_record(recorded)
+        if self._other_codes(recorded):
             raise self._contradiction("from_langs", f"the languages {few(recorded.codes, 30) or '(none)'}")
         given = self._given_words
         # fairseq's own dictionary for BART and RoBERTa lists GPT-2's numbers, where transformers has its pieces.
         if recorded.words is not None and not (given and self.checkpoint.form == "transformers"):
-            if given and (given.vocabulary.words or ())[len(SPECIALS) :] != recorded.words[len(SPECIALS) :]:
+            if given and not _same_words(given.vocabulary, recorded):
                 raise self._contradiction("from_dict", f"{recorded.word_count} other words")
             return Established(recorded, ["symbols recorded in the file"], dictionary=given.path if given else None)
         label = "languages: recorded in the file"
@@ -138,10 +154,64 @@ class Inquiry:
             raise self._contradiction("from_dict", f"{recorded.word_count} word rows")
         return self._with_assumed_words(recorded, label)
 
+    def _other_codes(self, recorded: Vocabulary) -> bool:
+        return self._given_codes is not None and todays_codes(self._given_codes) != todays_codes(recorded.codes)
+
+    def _contested(self, recorded: Vocabulary) -> bool:
+        """Whether an option, or a dictionary of the right length, says otherwise."""
+        others = (words.vocabulary for words in self._dictionaries if recorded.words is not None)
+        return self._other_codes(recorded) or any(
+            other.word_count == recorded.word_count and not _same_words(other, recorded) for other in others
+        )
+
+    @functools.cached_property
+    def _sealed(self) -> tuple[seal.Seal, str] | None:
+        record = self.checkpoint.provenance
+        name = matrices.sealed({name: tensor.shape for name, tensor in self.weights.items()}).get(self.side)
+        return (record.seals[self.side], name) if record and name and self.side in record.seals else None
+
+    def _record_holds(self, recorded: Vocabulary) -> bool:
+        given = self.options.from_dict or self.options.from_langs
+        if self._sealed is None:
+            return not (self.checkpoint.saved_again and self._contested(recorded))
+        differs = self.target is not None and self.target != recorded
+        if self.checked or differs or ((given or self.target is not None) and self._contested(recorded)):
+            return seal.holds(self._sealed[0], self.weights[self._sealed[1]])
+        return True
+
+    def _past_record(self, recorded: Vocabulary) -> Established:
+        """The rows may have been reordered, or only given other values. So only the user can overrule the record."""
+        edited = "a script has changed the file since its symbols were recorded"
+        self.warnings.append(f"The record of symbols was not used: {edited}.")
+        wanted, options = self.target, self.options
+        if wanted == recorded and not self._contested(recorded):  # as stock fairseq loads it
+            return Established(recorded, ["symbols: assumed to be this run's, which the file records too"])
+        found = self._from_parts()
+        known = found.vocabulary
+        agreed = [recorded, *([wanted] if wanted and known.words else [])]
+        words = known if known.words else wanted or recorded
+        if not (options.from_dict or any(_same_words(words, other) for other in agreed)):
+            raise UpgradeError(
+                f"{edited}, and {found.dictionary or 'the new dictionary'} has other words than the record. Pass the "
+                f"dictionary that its rows are in now: {options.flag('from_dict')} FILE."
+            )
+        if not (options.from_langs or any(todays_codes(known.codes) == todays_codes(v.codes) for v in agreed)):
+            raise UpgradeError(
+                f"{edited}, and its settings have other languages than the record. Pass those that its rows are in "
+                f"now: {options.flag('from_langs')} LIST."
+            )
+        return found
+
     def _contradiction(self, option: str, recorded: str) -> UpgradeError:
+        unproven = f" If a script has moved its rows since, delete its key {KEY} instead."
         return UpgradeError(
             f"{self.options.flag(option)} contradicts the file, which records {recorded}. Leave the option out."
+            + unproven * (self._sealed is None and self.checkpoint.saved_by_a_run)
         )
+
+    def _languages_in(self, path: str) -> tuple[str, ...]:
+        self._read.append(path)
+        return tasks.with_blocks(read_languages(path), self.settings)
 
     def _endings(self) -> Iterator[_Ending]:
         settings, appended, family = self.settings, self.appended, self.family
@@ -164,7 +234,7 @@ class Inquiry:
             for path in self.around.language_lists_beside():
                 try:
                     yield _Ending(
-                        tasks.with_blocks(read_languages(path), settings),
+                        self._languages_in(path),
                         tails,
                         f"{path}, beside the checkpoint",
                         False,
@@ -174,9 +244,7 @@ class Inquiry:
             if stored := tasks.listed(settings.get("langs")):
                 yield _Ending(tasks.with_blocks(stored, settings), tails, "the stored --langs")
             elif listing := self.around.stored_language_list():
-                yield _Ending(
-                    tasks.with_blocks(read_languages(listing), settings), tails, f"{listing}, the stored --lang-dict"
-                )
+                yield _Ending(self._languages_in(listing), tails, f"{listing}, the stored --lang-dict")
             elif appended and not settings.get("lang_dict") and (paired := tasks.paired_languages(settings)):
                 yield _Ending(
                     tasks.with_blocks(paired, settings),
@@ -295,7 +363,7 @@ class Inquiry:
 
     def _check_against_stored(self, ending: _Ending) -> None:
         stored = tasks.with_blocks(tasks.listed(self.settings.get("langs")), self.settings)
-        if stored and ending.codes and stored != ending.codes:
+        if stored and ending.codes and todays_codes(stored) != todays_codes(ending.codes):
             self.warnings.append(
                 f"The languages are taken from {ending.label}, but the file's stored --langs are others: {few(stored)}."
             )

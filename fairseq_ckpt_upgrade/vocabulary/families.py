@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..checkpoint.symbols import DATA_TAGS, MASK, language_code
+from ..checkpoint.symbols import DATA_TAGS, MASK, language_code, todays_codes
 from . import published_languages as published
 from .tasks import MULTILINGUAL, appended_by, listed, paired_languages
 
@@ -43,9 +43,9 @@ class Family:
     def describes(self, settings: Mapping[str, Any], names: Collection[str], rows: int) -> bool:
         if self.tail_for(rows) is None or not all(key in names for key in self.keys):
             return False
-        stored = tuple(map(language_code, listed(settings.get("langs"))))
+        stored = todays_codes(map(language_code, listed(settings.get("langs"))))
         if (stored and stored != self.languages) or (
-            self.languages and not set(paired_languages(settings)) <= set(self.languages)
+            self.languages and not set(todays_codes(paired_languages(settings))) <= set(self.languages)
         ):
             return False
         if settings.get("task") in self.tasks:

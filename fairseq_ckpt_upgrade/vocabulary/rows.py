@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..checkpoint.symbols import MASK, SPECIALS, Vocabulary, is_filler, language_code
+from ..checkpoint.symbols import MASK, SPECIALS, Vocabulary, is_filler, language_code, todays_codes
 from ..checkpoint.tensors import Computed, Fresh, LazyTensor, concatenate
 from ..errors import UpgradeError
 from ..options import Options
@@ -24,7 +24,7 @@ def _keys(vocabulary: Vocabulary, positional: bool, first: int) -> Iterator[Any]
     """What identifies each row. The specials go by position, since 0.6 had another name for `<s>`."""
     for row in range(first, vocabulary.word_count):
         yield row if positional or vocabulary.words is None or row < len(SPECIALS) else vocabulary.words[row]
-    yield from (("language", code) for code in vocabulary.codes)
+    yield from (("language", code) for code in todays_codes(vocabulary.codes))
     yield from (f"filler {index}" if is_filler(symbol) else symbol for index, symbol in enumerate(vocabulary.tail))
 
 
@@ -72,9 +72,15 @@ class RowMap:
     def _elsewhere(rows: dict[Any, list[int]], key: Any, symbol: str | None) -> list[int] | None:
         """A language token may be a dictionary line on one side, and appended by the task on the other."""
         if isinstance(key, tuple):
-            return rows.get(symbol) or rows.get(f"[{key[1]}]") or rows.get(f"__{key[1]}__")
+            code = language_code(symbol or "")
+            spellings = [
+                symbol,
+                ("language", code),
+                *(form.format(c) for c in (code, key[1]) for form in ("[{}]", "__{}__")),
+            ]
+            return next(filter(None, map(rows.get, spellings)), None)
         return (
-            rows.get(("language", language_code(key)))
+            rows.get(("language", *todays_codes([language_code(key)])))
             if isinstance(key, str) and key[:1] in ("[", "_") and language_code(key) != key
             else None
         )
@@ -113,6 +119,7 @@ class RowMap:
         known = source.words or self.target.words or ()
         old = {symbol: row for row, symbol in enumerate([*known, *source.languages, *source.tail])}
         old_codes = {code: source.word_count + index for index, code in enumerate(source.codes)}
+        old_codes = {**dict(zip(todays_codes(old_codes), old_codes.values())), **old_codes}
         words = _Start(
             "the mean of the old word rows", range(min(len(SPECIALS), source.word_count - 1), source.word_count)
         )

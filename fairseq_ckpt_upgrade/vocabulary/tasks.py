@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from ..checkpoint.symbols import DATA_TAGS, MASK, language_code
 
-_PLAIN = ("translation", "translation_lev", "translation_from_pretrained_xlm", "language_modeling")
+_PLAIN: tuple[str, ...] = ("translation", "translation_lev", "translation_from_pretrained_xlm", "language_modeling")
+_PLAIN += ("audio_pretraining", "audio_finetuning", "hubert_pretraining", "speech_to_text")
 _MASKED = ("denoising", "masked_lm", "sentence_prediction", "sentence_ranking")
 _BART_STYLE = ("multilingual_denoising", "translation_from_pretrained_bart")
 MULTILINGUAL = "translation_multi_simple_epoch"

@@ -123,3 +123,14 @@ def read_pairs(path: str) -> list[tuple[str, str]]:
             raise UpgradeError(f"line {number} is not one pair: {line[:60]!r}. Write NEW=OLD, or NEW OLD.", path=path)
         pairs.append((fields[0], fields[1]))
     return pairs
+
+
+def read_words(path: str) -> list[str]:
+    words = []
+    for number, line in numbered_lines(path):
+        if len(line.split()) > 1:
+            raise UpgradeError(f"line {number} is more than one word: {line[:60]!r}. Give one word a line.", path=path)
+        words.append(line.strip())
+    if not words:
+        raise UpgradeError("it lists no words. Give one word a line.", path=path)
+    return words

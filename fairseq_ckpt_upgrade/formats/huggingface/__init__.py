@@ -11,61 +11,54 @@ from ...checkpoint import Checkpoint
 from ...checkpoint.provenance import Provenance
 from ...checkpoint.settings import with_settings
 from ...checkpoint.tensors import Weights
-from ...errors import UpgradeError
 from ...report import fold
 from .. import record, safetensors_files
 from ..envelope import tensors_in
 from ..safetensors_files import check_promised, files_in_index, read_json
-from ..torch_reader import blaming, read_torch_file
+from ..torch_reader import read_torch_file
 from . import config, names, symbols
 
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
-_PICKLED = "pytorch_model.bin"
+# In the library's order of preference.
+WEIGHTS = (safetensors_files.SINGLE, safetensors_files.INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
-def _read_tensors(path: str) -> tuple[Checkpoint, str | None]:
-    entries = (safetensors_files.SINGLE, safetensors_files.INDEX, _PICKLED, f"{_PICKLED}.index.json")
-    entry = next((os.path.join(path, name) for name in entries if os.path.exists(os.path.join(path, name))), None)
-    if entry is None:
-        raise UpgradeError(f"it has {CONFIG} and no weights. Download {entries[0]} or {_PICKLED} into it.")
-    if _PICKLED not in os.path.basename(entry):
-        return safetensors_files.read_tensors(path, entry)
+def read_tensors(path: str, entry: str) -> tuple[Checkpoint, None]:
+    """`entry` is a pickled state dict, or their index."""
     paths, promised = files_in_index(entry) if entry.endswith(".json") else ([entry], [])
     sources = [read_torch_file(part) for part in paths]
     weights: Weights = {name: tensor for source in sources for name, tensor in tensors_in(source.content).items()}
     check_promised(entry, promised, weights)
-    return Checkpoint(path, "", weights, files=[source.file for source in sources]), None
+    return Checkpoint(path, sources[0].form, weights, files=[source.file for source in sources]), None
 
 
-def read_transformers(path: str) -> Checkpoint:
-    with blaming(path):
-        stored = read_json(os.path.join(path, CONFIG))
-        settings = config.to_settings(stored)
-        checkpoint, text = _read_tensors(path)
-        checkpoint.form = "transformers"
-        foreign: dict[str, Any] = {"config": stored}
-        checkpoint.weights = names.to_fairseq(checkpoint.weights, stored["model_type"], settings, foreign)
-        if os.path.exists(os.path.join(path, GENERATION)):
-            foreign["generation"] = read_json(os.path.join(path, GENERATION))
-        if foreign["tensors"]:
-            checkpoint.notes.append(f"fairseq has no place for {fold(foreign['tensors'])}. They travel in our record.")
-        record.complete(checkpoint, text)
-        settings.update(names.sharing(checkpoint))
-        if checkpoint.provenance is None:
-            embedding = next(
-                tensor for name, tensor in checkpoint.weights.items() if name.endswith("embed_tokens.weight")
-            )
-            vocabulary = symbols.read_vocabulary(path, stored["model_type"], embedding.shape[0])
-            task = config.task_settings(stored, vocabulary, symbols.tokenizer_class(path, stored))
-            checkpoint.envelope["args"] = Namespace(**settings, **task)
-            sides = ("source",) if "roberta" in stored["model_type"] else ("source", "target")
-            known = dict.fromkeys(sides, vocabulary) if vocabulary else {}
-            checkpoint.provenance = Provenance(
-                __version__, checkpoint.files[0].fingerprint, [], known, dict(checkpoint.ties)
-            )
-        else:  # we exported it, but config.json has the last word
-            del settings["arch"]
-            checkpoint.envelope = with_settings(checkpoint.envelope, settings)
-        checkpoint.provenance.foreign = foreign
-        return checkpoint
+def from_transformers(checkpoint: Checkpoint, text: str | None, folder: str) -> Checkpoint:
+    """Tensors that were read from `folder`, under fairseq's names. `text` is our record, if we exported them."""
+    stored = read_json(os.path.join(folder, CONFIG))
+    settings = config.to_settings(stored, exported=text is not None)
+    checkpoint.form = "transformers"
+    checkpoint.companions += [os.path.join(folder, name) for name in (CONFIG, GENERATION, *symbols.FILES)]
+    foreign: dict[str, Any] = {"config": stored}
+    checkpoint.weights = names.to_fairseq(checkpoint.weights, stored["model_type"], settings, foreign)
+    if os.path.exists(os.path.join(folder, GENERATION)):
+        foreign["generation"] = read_json(os.path.join(folder, GENERATION))
+    if foreign["tensors"]:
+        checkpoint.notes.append(f"fairseq has no place for {fold(foreign['tensors'])}. They travel in our record.")
+    record.complete(checkpoint, text)
+    settings.update(names.sharing(checkpoint))
+    if checkpoint.provenance is None:
+        embedding = next(tensor for name, tensor in checkpoint.weights.items() if name.endswith("embed_tokens.weight"))
+        vocabulary = symbols.read_vocabulary(folder, stored["model_type"], embedding.shape[0])
+        task = config.task_settings(stored, vocabulary, symbols.tokenizer_class(folder, stored))
+        checkpoint.envelope["args"] = Namespace(**settings, **task)
+        sides = ("source",) if "roberta" in stored["model_type"] else ("source", "target")
+        known = dict.fromkeys(sides, vocabulary) if vocabulary else {}
+        checkpoint.provenance = Provenance(
+            __version__, checkpoint.files[0].fingerprint, [], known, dict(checkpoint.ties)
+        )
+    else:  # we exported it, but config.json has the last word
+        del settings["arch"]
+        checkpoint.envelope = with_settings(checkpoint.envelope, settings)
+    checkpoint.provenance.foreign = foreign
+    return checkpoint

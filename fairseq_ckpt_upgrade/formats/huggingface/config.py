@@ -20,6 +20,8 @@ _ARCHITECTURES = {
     "xlm-roberta": ("roberta", "XLMRobertaForMaskedLM"),
 }
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_fast": "gelu_new", "gelu_accurate": "gelu_new", "swish": "silu"}
+# fairseq returns a class for it, not a function, so its own transformers fail on their first batch.
+_ONLY_IN_FORKS = ("swish",)
 _SEQUENCE_KEYS = {
     "encoder_embed_dim": "d_model",
     "decoder_embed_dim": "d_model",
@@ -43,7 +45,8 @@ _ROBERTA_FIXED = {"layer_norm_eps": 1e-5, "position_embedding_type": "absolute"}
 _INEXPRESSIBLE = ("no_token_positional_embeddings", "cross_self_attention", "lang_tok_replacing_bos_eos")
 
 
-def to_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+def to_settings(config: Mapping[str, Any], exported: bool = False) -> dict[str, Any]:
+    """`exported` is whether it came from a fairseq, which then had its activation."""
     kind = config.get("model_type")
     if kind not in _ARCHITECTURES:
         raise UpgradeError(f"its model_type is {kind}, and we convert {', '.join(_ARCHITECTURES)}.")
@@ -61,9 +64,10 @@ def to_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in fixed.items()
         if stated.get(key, value) != value
     ]
-    activations = {theirs: ours for ours, theirs in _ACTIVATIONS.items()}
+    activations = {theirs: ours for ours, theirs in _ACTIVATIONS.items() if exported or ours not in _ONLY_IN_FORKS}
+    activations.update(dict.fromkeys(("gelu_fast", "gelu_pytorch_tanh"), "gelu_accurate"))
     if (activation := config.get(keys["activation_fn"], "gelu")) not in activations:
-        problems.append(f"its {keys['activation_fn']} is {activation}, which fairseq lacks.")
+        problems.append(f"its {keys['activation_fn']} is {activation}, which fairseq's transformer layers lack.")
     if problems:
         raise UpgradeError(*problems)
     settings = {

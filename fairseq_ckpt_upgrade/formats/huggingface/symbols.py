@@ -7,12 +7,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ...checkpoint.symbols import MASK, SPECIALS, Vocabulary, language_code
+from ...checkpoint.symbols import MASK, SPECIALS, Vocabulary, language_code, todays_codes
 from ...errors import UpgradeError
 from ...vocabulary.families import FAMILIES
 from ...vocabulary.published_languages import M2M_100
 from ..safetensors_files import read_json
 
+FILES = ("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "vocab.json")
 _LANGUAGE = re.compile(r"[a-z]{2,3}_[A-Z][A-Za-z]{1,3}|__[a-z]{2,3}(_\w+)?__")
 
 
@@ -55,7 +56,7 @@ def read_vocabulary(folder: str, kind: str, rows: int) -> Vocabulary | None:
         start -= 1
     codes, tail = tuple(map(language_code, symbols[start:stop])), tuple(symbols[stop:])
     for family in FAMILIES:  # transformers has other names for the last rows, or none
-        if family.languages == codes and family.word_count == start:
+        if family.languages == todays_codes(codes) and family.word_count == start:
             tail = family.tail_for(rows) or tail
     spelling = "[{}]" if kind == "mbart" and MASK in tail else "__{}__"
     return Vocabulary(start, tuple(symbols[:start]), tuple(map(spelling.format, codes)), tail)

@@ -11,16 +11,10 @@ from typing import Any
 
 from ...checkpoint.symbols import SPECIALS, Vocabulary
 from ...errors import UpgradeError, import_extra
-from . import config
+from ...vocabulary.sentence_pieces import SentencePieceModel
+from . import config, symbols
 
-FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "sentencepiece.bpe.model",
-)
+FILES = (*symbols.FILES, "special_tokens_map.json", "sentencepiece.bpe.model")
 _NEVER = -1e9
 _BPE = 2
 
@@ -29,22 +23,9 @@ class Tokenizer:
     def __init__(self, path: str, class_name: str, vocabulary: Vocabulary, settings: Mapping[str, Any]) -> None:
         self._path, self._vocabulary, self._settings = path, vocabulary, settings
         self._library = import_extra("transformers", "transformers")
-        self._model = import_extra("sentencepiece.sentencepiece_model_pb2", "transformers").ModelProto()
-        try:
-            self._model.ParseFromString(Path(path).read_bytes())
-        except OSError as error:
-            raise UpgradeError(f"can't be read: {error.strerror}. Check the path.", path=path) from error
-        except importlib.import_module("google.protobuf.message").DecodeError as error:
-            raise UpgradeError("it is no SentencePiece model. Name the .model file.", path=path) from error
-        self._scores = {piece.piece: piece.score for piece in self._model.pieces}
-        self._words = list(vocabulary.words or ())
-        known = set(self._words[len(SPECIALS) :]) & self._scores.keys()
-        if 2 * len(known) < len(self._words) - len(SPECIALS):
-            raise UpgradeError(
-                f"it has only {len(known)} of the checkpoint's {len(self._words)} words. Name the model that it was "
-                "trained with.",
-                path=path,
-            )
+        pieces = SentencePieceModel(path)
+        self._model, self._scores, self._words = pieces.proto, pieces.scores, list(vocabulary.words or ())
+        known = pieces.check_against(self._words)
         self.unused_pieces = len(self._scores.keys() - known - set(SPECIALS))
         # Each class has one algorithm. Where the model has the other, a class with the same placement serves.
         merges = self._model.trainer_spec.model_type == _BPE

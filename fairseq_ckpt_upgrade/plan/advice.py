@@ -1,0 +1,116 @@
+"""Why a file does not fit a model, and what to do. Flags that are printed as the fix give an exact load."""
+
+from __future__ import annotations
+
+import fnmatch
+import shlex
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from ..checkpoint.repair import todays_architecture
+from ..checkpoint.tensors import Weights
+from ..checkpoint.ties import shared_storage
+from ..report import few, fold
+from . import flags
+from .draft import Draft
+from .target import Target
+
+_LENGTHS = ("max_positions", "max_source_positions", "max_target_positions")
+_SHARING = ("share_all_embeddings", "share_decoder_input_output_embed", "untie_weights_roberta")
+
+
+class Misfits(NamedTuple):
+    missing: list[str]
+    unused: list[str]
+    misshapen: list[str]
+    untied: list[str]
+
+
+def _globs(names: Sequence[str], others: Collection[str]) -> str:
+    """Few globs that match `names` and none of `others`, quoted for a shell."""
+    globs: list[str] = []
+    for name in names:
+        if not any(fnmatch.fnmatchcase(name, glob) for glob in globs):
+            parts = name.split(".")
+            starred = ["*" if part.isdigit() else part for part in parts]
+            options = [".".join(form[:n]) + ".*" for n in range(1, len(parts)) for form in (starred, parts)]
+            globs.append(next((g for g in [*options, ".".join(starred)] if not fnmatch.filter(others, g)), name))
+    return shlex.quote(",".join(globs))
+
+
+def _by_flags(draft: Draft, target: Target, as_read: Weights, misfits: Misfits) -> bool:
+    """Whether other flags would build the file's model."""
+    options = draft.options
+    shapes = {name: tensor.shape for name, tensor in as_read.items()}
+    file = flags.model_flags(shapes, shared_storage(as_read), draft.checkpoint.settings)
+    model = flags.model_flags({name: spec.shape for name, spec in target.tensors.items()}, target.ties, target.settings)
+    # A model may have separate copies of what the file ties.
+    ignored = _SHARING * (not misfits.untied) + _LENGTHS * options.resize_positions
+    differing = {key: value for key, value in flags.differences(file, model).items() if key not in ignored}
+    if not (any(misfits) and any(key not in flags.SHAPELESS or key.endswith("before") for key in differing)):
+        if shapeless := {key: value for key, value in differing.items() if key in flags.SHAPELESS}:
+            draft.report.warnings.append(
+                f"The command computes something else from the same weights: {flags.advice(shapeless, model)}"
+            )
+        return False
+    if any(key in _LENGTHS for key in differing):
+        draft.problems.append(
+            "the file's learned positions have another length. Build the model with that length, or pass "
+            f"{options.flag('resize_positions')}."
+        )
+    draft.problems.append(f"the command builds another model than the file holds: {flags.advice(differing, model)}")
+    return True
+
+
+def _by_settings(draft: Draft, target: Target) -> list[str]:
+    """For a model whose flags we don't know: the stored sizes that this run has otherwise."""
+    return [
+        f"{key} is {value} in the file and {target.settings[key]} here"
+        for key, value in draft.checkpoint.settings.items()
+        if str(key).endswith(flags.SIZES) and None not in (value, target.settings.get(key))
+        if str(value) != str(target.settings[key])
+    ]
+
+
+def explain(draft: Draft, target: Target, as_read: Weights, fitted: Weights, misfits: Misfits) -> None:
+    """An option that drops trained weights, or leaves random ones, is named only where that may be what was meant."""
+    options, weights, settings = draft.options, draft.weights, draft.checkpoint.settings
+    missing, unused, misshapen, untied = misfits
+    shapes = {name: tensor.shape for name, tensor in as_read.items()}
+    unknown = flags.why_unknown(shapes, settings)
+    other_model = _by_flags(draft, target, as_read, misfits) if unknown is None or not any(misfits) else False
+    if unknown is not None and any(misfits) and (differing := _by_settings(draft, target)):
+        draft.problems.append(f"the command builds another model than the file holds: {few(differing)}.")
+        other_model = True
+    arch = todays_architecture(settings.get("arch"))
+    other_arch = bool(unused and arch and target.settings.get("arch") not in (None, arch))
+    # Tensors under other names are the file's own kind of layer, which no option turns into the model's.
+    replaced = bool(missing and unused)
+    if any(misfits) and not other_model and (replaced or other_arch):
+        needs = f"it is a {arch}, and needs that --arch, with the --user-dir that defines it if fairseq doesn't."
+        draft.problems.append(needs if other_arch else unknown or "it needs the model code that it was trained with.")
+    meant = not (other_model or replaced or draft.request.action == "decode")
+
+    def offer(text: str, option: str, names: list[str], others: Collection[str]) -> str:
+        return f" {text} {options.flag(option)} {_globs(names, others)}" if meant else ""
+
+    if misshapen:
+        first, also = misshapen[0], f"; also {fold(misshapen[1:], 2)}" * bool(misshapen[1:])
+        heads = all("classification_heads." in name for name in misshapen)
+        fix = offer("For other labels, start them anew:", "skip", misshapen, fitted) * heads
+        draft.problems.append(
+            f"{len(misshapen)} tensors have other shapes: {first} is {list(weights[first].shape)} in the file and "
+            f"{list(target.tensors[first].shape)} in the model{also}."
+            + ("" if other_model else f" Build the file's model.{fix}")
+        )
+    if untied:
+        draft.problems.append(
+            f"{few(untied)} are one parameter in the model, but differ in the file. Build the model without that tie."
+        )
+    if missing:
+        fix = offer("If they are meant to be new, pass", "allow_new", missing, [*fitted, *misshapen, *draft.explained])
+        draft.problems.append(f"the file lacks {fold(missing, 4)}.{fix}")
+    if unused:
+        kept = [name for name in weights if name in target.tensors]
+        fix = offer("Only if you mean to discard them, pass", "allow_unused", unused, kept)
+        draft.problems.append(f"the model has no place for {fold(unused, 4)}.{fix}")
