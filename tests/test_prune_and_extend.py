@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+import sentencepiece
 import torch
-from support import legacy, training
+from support import legacy, made_up, training
 from support.commands import fairseq, refusal, tool
-from support.legacy import CC25, finetuning, model
+from support.legacy import CC25, MBART, finetuning, model
 from support.processes import run
 
 NAME = "mbart_like"
@@ -71,3 +72,46 @@ def test_prune_needs_words_and_a_tokenized_corpus(tmp_path):
     lone = legacy.lone_copy(NAME, tmp_path / "lone")
     assert "--from-dict FILE" in refusal("prune", lone, "--corpus", tmp_path / "raw", "-o", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_job_that_changes_nothing_says_so(tmp_path):
+    (tmp_path / "corpus").write_text(" ".join(made_up.words_of(MBART / "dict.txt")))
+    corpus, path = ["--corpus", tmp_path / "corpus"], model("mbart_like")
+    jobs = {
+        "No word was added": ["extend", *corpus],
+        "No word was dropped": ["prune", *corpus],
+        "--to-dict changes nothing": ["upgrade", "--to-dict", MBART / "dict.txt"],
+        "--dtype changes nothing": ["upgrade", "--dtype", "float32"],
+        "--allow-new changes nothing": ["upgrade", "--allow-new", "*"],
+        "There is only one checkpoint": ["average", path],
+    }
+    for message, (command, *flags) in jobs.items():
+        assert f"WARNING: {message}" in tool(command, path, *flags, "-o", tmp_path / "out", "--dry-run")
+
+
+@pytest.mark.parametrize("algorithm", ["unigram", "bpe"])
+def test_raw_text_reaches_the_rows_of_new_words(algorithm, tmp_path):
+    with open(tmp_path / "old.model", "wb") as output:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["the cat sat on the mat", "a cart or a coat 東 京"] * 9), model_writer=output,
+            model_type=algorithm, vocab_size=30, hard_vocab_limit=False, minloglevel=2,
+        )  # fmt: skip
+    old = sentencepiece.SentencePieceProcessor(str(tmp_path / "old.model"))
+    pieces = [old.id_to_piece(index) for index in range(3, len(old))]
+    made_up.write_dictionary(tmp_path / "dict.txt", pieces)
+    path = made_up.numbered(tmp_path, "transformer_lm_080", 4 + len(pieces))
+    (tmp_path / "words").write_bytes("\ufeffcatmat\r\n\r\nｔｏｍ \r\n東京\r\ncatmat\r\n".encode())
+    tool(
+        "extend", path, "--words", tmp_path / "words", "--sentencepiece", tmp_path / "old.model", "-o", tmp_path / "out"
+    )
+    new = sentencepiece.SentencePieceProcessor(str(tmp_path / "out" / "sentencepiece.bpe.model"))
+    added = ["▁catmat", "▁tom", "東京"]
+    assert made_up.words_of(tmp_path / "out" / "dict.txt") == [*pieces, *added]
+    assert set(added) <= set(new.encode("tom sat on a catmat 京東京", out_type=str))
+    assert new.encode("the cat sat on a coat") == old.encode("the cat sat on a coat")
+    rows = training.read(tmp_path / "out" / "model.pt")["model"]["decoder.embed_tokens.weight"][:, 0]
+    assert rows[-1] == (pieces.index("東") + pieces.index("京")) / 2 + 4
+    (tmp_path / "words").write_text("one\ntwo words\n")
+    flags = ["--words", tmp_path / "words", "-o", tmp_path / "x"]
+    assert "line 2" in refusal("extend", path, *flags, "--sentencepiece", tmp_path / "old.model")
+    assert "go together" in refusal("extend", path, *flags)

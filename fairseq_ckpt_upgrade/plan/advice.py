@@ -78,8 +78,8 @@ def explain(draft: Draft, target: Target, as_read: Weights, fitted: Weights, mis
     missing, unused, misshapen, untied = misfits
     shapes = {name: tensor.shape for name, tensor in as_read.items()}
     unknown = flags.why_unknown(shapes, settings)
-    other_model = _by_flags(draft, target, as_read, misfits) if unknown is None or not any(misfits) else False
-    if unknown is not None and any(misfits) and (differing := _by_settings(draft, target)):
+    other_model = (unknown is None or not any(misfits)) and _by_flags(draft, target, as_read, misfits)
+    if not other_model and (any(misfits) if unknown else misshapen) and (differing := _by_settings(draft, target)):
         draft.problems.append(f"the command builds another model than the file holds: {few(differing)}.")
         other_model = True
     arch = todays_architecture(settings.get("arch"))
@@ -97,7 +97,7 @@ def explain(draft: Draft, target: Target, as_read: Weights, fitted: Weights, mis
     if misshapen:
         first, also = misshapen[0], f"; also {fold(misshapen[1:], 2)}" * bool(misshapen[1:])
         heads = all("classification_heads." in name for name in misshapen)
-        fix = offer("For other labels, start them anew:", "skip", misshapen, fitted) * heads
+        fix = offer("Only if they are meant to start anew, pass", "skip", misshapen, fitted) * (heads or not unknown)
         draft.problems.append(
             f"{len(misshapen)} tensors have other shapes: {first} is {list(weights[first].shape)} in the file and "
             f"{list(target.tensors[first].shape)} in the model{also}."

@@ -19,7 +19,7 @@ class Done(NamedTuple):
     err: str
 
 
-def _tool(words):
+def in_this_process(words):
     from fairseq_ckpt_upgrade.cli import main
 
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
@@ -34,9 +34,9 @@ def tool(*arguments, status=0):
     """Standard output, or standard error for a refusal."""
     words = [str(argument) for argument in arguments]
     if "--" in words or "--user-dir" in words:  # these import and patch
-        (((_, done),), _) = launch(_tool, (words,), {}, 1, None)
+        (((_, done),), _) = launch(in_this_process, (words,), {}, 1, None)
     else:
-        done = _tool(words)
+        done = in_this_process(words)
     assert done.status == status, done
     return done.err if status == 2 else done.out
 

@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 NAMES = sorted(path.parent.name for path in DATA.glob("*/model.pt"))
 MBART = DATA / "mbart_like"
+ZOO = DATA / "zoo"
 CC25 = (MBART / "langs.txt").read_text().split()
 
 FSDP = ["--ddp-backend", "fully_sharded"]

@@ -1,8 +1,11 @@
 """Narrow models with a published family's rows: an old release's file, given another embedding and other settings."""
 
+import shutil
+
 import torch
 
 from support import legacy, training
+from support.processes import run
 
 EMBEDDINGS = ("embed_tokens.weight", "output_projection.weight", "lm_head.weight", "lm_head.bias")
 
@@ -52,3 +55,37 @@ def edited(path, base, change):
     path.parent.mkdir(exist_ok=True)
     torch.save(content, path)
     return path
+
+
+def words_of(path):
+    return [line.rpartition(" ")[0] for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def copied(folder, to):
+    """A folder of test data, to be changed."""
+    return shutil.copytree(folder, to, ignore=shutil.ignore_patterns("text", "*.npz", "*.json", "reference.pt"))
+
+
+def _save_built(words, path, change):
+    job = training.Run(words)
+    for parameter in job.trainer.get_model().parameters():
+        parameter.data.add_(0.1 * torch.randn_like(parameter))
+    if change:
+        change(job)
+    return job.save(path).weights()
+
+
+def built(words, path, change=None):
+    """The weights of the model that stock fairseq builds and saves for this command, none at its initial value."""
+    return run(_save_built, words, path, change, patches="stock")
+
+
+TINY = ["--optimizer", "adam", "--batch-size", 1, "--cpu", "--ddp-backend", "no_c10d"]
+
+
+def translation(folder, *flags, count=44, arch="transformer"):
+    """A tiny model's command, with its dictionaries in `folder`."""
+    for code in ("de", "en", "fr"):
+        if not (folder / f"dict.{code}.txt").exists():
+            write_dictionary(folder / f"dict.{code}.txt", words(count))
+    return [folder, "--arch", arch, "-s", "de", "-t", "en", *legacy.dimensions(16, 20, 2), *TINY, *flags]
