@@ -36,7 +36,7 @@ setup(
         "safetensors": ["safetensors>=0.8"],
         "sentencepiece": ["sentencepiece>=0.2", "protobuf"],
         "transformers": ["safetensors>=0.8", "transformers>=5", "sentencepiece>=0.2", "protobuf"],
-        "test": ["pytest", "pytest-xdist", "hypothesis", "ctranslate2", "iopath"],
+        "test": ["pytest", "pytest-xdist", "hypothesis", "ctranslate2"],
     },
     entry_points={"console_scripts": ["fairseq-ckpt-upgrade = fairseq_ckpt_upgrade.cli:main"]},
     cmdclass={"build_py": BuildWithStartupHook},

@@ -130,7 +130,7 @@ def test_a_file_that_we_cannot_build_is_told_what_it_needs(tmp_path):
     path = made_up.edited(made_up.copied(legacy.DATA / name, tmp_path / name) / "model.pt", name, quantize)
     for message in (
         refusal("inspect", path, "--flags"),
-        run(_refusal_of, training.decoded, path),
+        run(_refusal_of, training.decoded, path, data=str(path.parent)),
         run(_refusal_of, training.loaded, [*legacy.command(name), "--finetune-from-model", path]),
     ):
         assert "product-quantized" in message

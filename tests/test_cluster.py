@@ -1,5 +1,6 @@
 """What travels between ranks, and over which group."""
 
+import functools
 import os
 
 import torch.distributed as dist
@@ -15,13 +16,13 @@ def _watched_load(words, folders):
     os.chdir(folders[dist.get_rank()])
     job, groups, served = training.Run(words), set(), []
     job.trainer.model  # noqa: B018  # DDP's own broadcasts come first
-    for name, position in (("send", 2), ("recv", 2), ("broadcast_object_list", 2), ("all_gather_object", 2)):
 
-        def watched(*arguments, original=getattr(dist, name), position=position, **keywords):
-            groups.add(arguments[position])
-            return original(*arguments, **keywords)
+    def watched(original, *arguments):
+        groups.add(arguments[2])
+        return original(*arguments)
 
-        setattr(dist, name, watched)
+    for name in ("send", "recv", "broadcast_object_list", "all_gather_object"):
+        setattr(dist, name, functools.partial(watched, getattr(dist, name)))
     read = os.preadv
     os.preadv = lambda *arguments: served.append(read(*arguments)) or served[-1]
     job.load()

@@ -1,5 +1,6 @@
 """Scripts load our files, change them, and save all their keys. The record counts only where it is still true."""
 
+import re
 import shutil
 
 import pytest
@@ -55,8 +56,8 @@ def pruned_rows(path, tmp_path, *flags):
 def test_reordered_rows_overrule_the_record(ours, tmp_path):
     path = made_up.edited(tmp_path / "model.pt", ours, swap(10, 11))
     dictionary = write_dictionary(tmp_path / "dict.txt", SWAPPED)
-    with pytest.raises(AssertionError, match=r"a script has changed the file.*--from-dict FILE"):
-        pruned_rows(path, tmp_path)
+    message = refusal("prune", path, "--corpus", dictionary, "-o", tmp_path / "out")
+    assert re.search("a script has changed the file.*--from-dict FILE", message)
     assert torch.equal(pruned_rows(path, tmp_path, "--from-dict", dictionary), TABLE[10])
 
 
@@ -170,6 +171,6 @@ def test_shared_stacks_are_found_in_a_save_from_a_gpu(tmp_path):
     original = legacy.ZOO / "multilingual_062" / "model.pt"
     path = made_up.edited(tmp_path / "model.pt", original, _as_from_a_gpu)
     assert tool("diff", original, path).startswith("no difference")
-    ties = [{alias for alias in open_checkpoint(each).ties} for each in (original, path)]
+    ties = [set(open_checkpoint(each).ties) for each in (original, path)]
     assert ties[0] == ties[1]
     assert "models.fr-en.decoder.layers.0.fc1.bias" in ties[1]

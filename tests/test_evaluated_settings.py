@@ -36,6 +36,7 @@ OTHERS = [
 
 def with_setting(tmp_path, name, key, value):
     def set_it(content):
+        del content["last_optimizer_state"]
         stored = vars(content["args"]) if content.get("args") else content["cfg"]["model"]
         (vars(stored["w2v_args"]) if stored.get("w2v_args") else stored)[key] = value
 

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import shutil
+import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def _data2vec(path, save):
     if save:
         content = training.read(ZOO / "wav2vec2_large_2021" / "model.pt")
         known = {key: value for key, value in content["cfg"]["model"].items() if hasattr(Data2VecAudioConfig, key)}
-        content["cfg"]["model"] = {**known, "_name": "data2vec_audio", "ema_anneal_end_step": 9}
+        content["cfg"]["model"] = {**known, "_name": "data2vec_audio", "ema_anneal_end_step": 9, "pos_conv_depth": 2}
         cfg = OmegaConf.create({key: content["cfg"][key] for key in ("common", "task", "model", "optimization")})
         built = tasks.setup_task(cfg.task).build_model(cfg.model)
         built.set_num_updates(1)
@@ -139,7 +140,7 @@ def _averages(words, save=None):
     if save:
         job.train(NAME, 2).save(save)
         return training.learned(checkpoint_utils.load_ema_from_checkpoint(str(save))["model"])
-    return training.learned(job.trainer.ema.fp32_params)
+    return {name: job.trainer.ema.fp32_params[name] for name in training.learned(job.trainer.ema.model.state_dict())}
 
 
 def test_the_seed_of_an_ema_is_matched_by_symbol(tmp_path):
@@ -175,8 +176,11 @@ def test_the_manual_accounts_for_everything_in_fairseq_that_opens_a_checkpoint()
 
 
 def _resume_remotely(words, store, cache):
-    from fairseq.file_io import PathManager
-    from iopath.common.file_io import PathHandler
+    sys.path.append(os.environ.get("APART", os.path.join(sys.prefix, "apart")))
+    from fairseq import file_io
+    from iopath.common.file_io import PathHandler, g_pathmgr
+
+    file_io.IOPathManager = g_pathmgr  # as fairseq would have, had it found iopath
 
     class Store(PathHandler):
         """A folder that stands for a remote store. As iopath's own handlers do, it downloads a file once."""
@@ -193,7 +197,7 @@ def _resume_remotely(words, store, cache):
             local = cache / os.path.basename(path)
             return str(local if local.exists() else shutil.copy(store / local.name, local))
 
-    PathManager.register_handler(Store())
+    file_io.PathManager.register_handler(Store())
     return training.loaded([*words, "--save-dir", "store://run"])["updates"]
 
 

@@ -99,7 +99,7 @@ def test_raw_text_reaches_the_rows_of_new_words(algorithm, tmp_path):
     old = sentencepiece.SentencePieceProcessor(str(tmp_path / "old.model"))
     pieces = [old.id_to_piece(index) for index in range(3, len(old))]
     made_up.write_dictionary(tmp_path / "dict.txt", pieces)
-    path = made_up.numbered(tmp_path, "transformer_lm_080", 4 + len(pieces))
+    path = made_up.numbered(tmp_path, "transformer_090_sgd", 4 + len(pieces))
     (tmp_path / "words").write_bytes("\ufeffcatmat\r\n\r\nｔｏｍ \r\n東京\r\ncatmat\r\n".encode())
     tool(
         "extend", path, "--words", tmp_path / "words", "--sentencepiece", tmp_path / "old.model", "-o", tmp_path / "out"

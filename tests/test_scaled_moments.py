@@ -26,6 +26,7 @@ def scaled(tmp_path):
     """A set of two whose ranks have very different scales, as the optimizers' `step` leaves them."""
 
     def scale(content, factor):
+        content["fairseq_ckpt_upgrade_placement"]["position"] = None
         for entry in content["last_optimizer_state"]["state"].values():
             for key in MOMENTS:
                 entry[f"{key}_scale"] = (1e-8 + entry[key].abs().max() / 65504) * factor
@@ -51,6 +52,7 @@ def test_each_rank_keeps_its_scale_through_a_merge_and_gets_true_values_at_anoth
 
 def test_an_optimizer_without_scales_gets_the_true_values(scaled, tmp_path):
     words = [*command("mbart_like"), "--langs", "en_XX,es_XX", *SHARDED, "--restore-file", scaled / "run.pt"]
+    words += ["--encoder-layers", 1, "--decoder-layers", 1]
     (tmp_path / "out").mkdir()
     run(training.trained, words, "mbart_like", 0, tmp_path / "out" / "run.pt", ranks=2)
     assert "exp_avg_scale" not in entries(tmp_path / "out" / "run-shard0.pt")[0]

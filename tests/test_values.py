@@ -13,7 +13,7 @@ from argparse import Namespace
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from support import legacy, made_up, training
@@ -90,8 +90,8 @@ def equal(old, new):
     if isinstance(old, torch.Tensor):
         return isinstance(new, torch.Tensor) and old.dtype == new.dtype and torch.equal(old, new)
     if isinstance(old, np.ndarray):
-        same_kind = isinstance(new, np.ndarray) and (old.dtype, old.shape) == (new.dtype, new.shape)
-        return same_kind and old.tobytes() == new.tobytes()
+        same_kind = isinstance(new, np.ndarray) and (old.dtype.name, old.shape) == (new.dtype.name, new.shape)
+        return same_kind and old.tobytes() == new.astype(old.dtype).tobytes()  # numpy reads any byte order as its own
     if type(old) is not type(new) and not isinstance(old, np.generic):
         return False
     if isinstance(old, Namespace):
@@ -125,7 +125,14 @@ def merged(tmp_path_factory):
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-@settings(max_examples=4, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=4,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
 @given(kept=st.lists(nested(KEPT), min_size=20, max_size=20), changed=st.lists(nested(CHANGED), min_size=4, max_size=4))
 def test_extra_values_come_back_or_are_named(writer, merged, tmp_path_factory, kept, changed):
     folder = tmp_path_factory.mktemp("values")

@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from .objects import Constructed
+from .objects import Constructed, map_values
 
 _FIRST_GROUPS = ("model", "task", "distributed_training")
 _NAMED_BY_GROUP = {"model": "arch", "task": "task", "optimizer": "optimizer", "criterion": "criterion"}
@@ -51,17 +51,12 @@ def _path_as_text(value: Any) -> Any:
     return os.path.join(*value.arguments or ".") if is_path else value
 
 
-def _copied(value: Any) -> Any:
-    if isinstance(value, Namespace):
-        copy = Namespace()
-        vars(copy).update(vars(value))
-        return copy
-    return {key: _copied(item) for key, item in value.items()} if isinstance(value, dict) else value
-
-
 def with_settings(envelope: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """A copy of `envelope` with each setting changed wherever it stands. A Namespace also gains those it lacks."""
-    changed = {key: _copied(value) if key in ("args", "cfg") else value for key, value in envelope.items()}
+    changed = {
+        key: map_values(value, lambda same: same) if key in ("args", "cfg") else value
+        for key, value in envelope.items()
+    }
     stored = _fields(changed.get("cfg"))
     for name, fields in _groups(changed):
         open_ended = name == "args" or isinstance(stored.get(name), Namespace)

@@ -131,6 +131,8 @@ def export(path: str, output: str, job: Job, form: str, sentencepiece_model: str
     if form == "fairseq":
         return export_fairseq(path, output, job, sentencepiece_model)
     source = read_checkpoint(path)
+    if os.path.isdir(output) and os.path.isdir(source.path) and os.path.samefile(output, source.path):
+        raise UpgradeError("it is an input, and inputs are never replaced. Choose another output.", path=output)
     plan = convert(
         source,
         dataclasses.replace(job, weights_only=job.weights_only or form != "dcp", uses_symbols=form == "transformers"),

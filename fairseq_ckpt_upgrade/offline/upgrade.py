@@ -166,14 +166,13 @@ def upgrade(path: str, output: str, job: Job) -> Output:
                 "It has no tokenizer.json or vocab.json, so no dictionary was written. Download one of them."
             )
     folder = Path(output).parent
-    # Two conversions of one model share their dictionary.
-    texts = {
-        new: text for names, text in texts.items() if (new := tuple(n for n in names if not _holds(folder / n, text)))
-    }
+    # Two conversions of one model share their dictionary, which then stays as an input does.
+    kept = {name: str(folder / name) for names, text in texts.items() for name in names if _holds(folder / name, text)}
+    texts = {new: text for names, text in texts.items() if (new := tuple(n for n in names if n not in kept))}
     beside = [each for names in texts for each in names]
     if beside:
         plan.report.notes.append(f"Written beside it: {', '.join(beside)}.")
-    destination = _destination(output, job, inputs_of([source], [plan], job), beside)
+    destination = _destination(output, job, [*inputs_of([source], [plan], job), *kept.values()], beside)
     plan.report.warnings += _namesake_warnings(output, bool(job.world_size))
     parts, nbytes = _shards(plan, source, job, name, job.world_size) if job.world_size else one_file(plan, job, name)
     result = Output(destination, plan.report, [source], [*parts, *(text_part(*item) for item in texts.items())], nbytes)

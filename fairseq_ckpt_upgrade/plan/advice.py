@@ -44,6 +44,7 @@ def _by_flags(draft: Draft, target: Target, as_read: Weights, misfits: Misfits) 
     shapes = {name: tensor.shape for name, tensor in as_read.items()}
     file = flags.model_flags(shapes, shared_storage(as_read), draft.checkpoint.settings)
     model = flags.model_flags({name: spec.shape for name, spec in target.tensors.items()}, target.ties, target.settings)
+    model = {**{key: target.settings.get(key) for key in _LENGTHS}, **model}  # sinusoidal positions show none
     # A model may have separate copies of what the file ties.
     ignored = _SHARING * (not misfits.untied) + _LENGTHS * options.resize_positions
     differing = {key: value for key, value in flags.differences(file, model).items() if key not in ignored}

@@ -154,7 +154,7 @@ def model_flags(shapes: Shapes, ties: Mapping[str, str], settings: Mapping[str, 
         found.update({key: settings.get(key) for key in ("activation_fn", "no_scale_embedding")})
         adaptive = settings.get("adaptive_input") or settings.get("adaptive_softmax_cutoff")
         found.update(
-            {key: settings[key] for key in _COPIED if settings.get(key) and (adaptive or "adaptive" not in key)}
+            {key: ((adaptive or "adaptive" not in key) and settings.get(key)) or False for key in _COPIED if settings}
         )
     return found
 
