@@ -16,6 +16,7 @@ import torch
 from fairseq import options
 from fairseq.distributed import utils as distributed_utils
 
+from ..errors import UpgradeError
 from .patching import Overlay, Patch, apply_patches, assign, swapped, wrap
 
 _USE_OLD_NUMPY = (
@@ -116,6 +117,40 @@ def _idle_bettertransformer() -> None:
         self.load_to_BT = False
 
 
+def _fit_cpu_adam_to_deepspeed() -> None:
+    """DeepSpeed's `create_adam` has gained an eighth argument, whether to log, which fairseq doesn't pass."""
+    from fairseq.optim import cpu_adam
+
+    @wrap(cpu_adam, "_get_cpu_adam")
+    def get_kernels(original: Any) -> Any:
+        kernels = original()
+
+        def create_adam(*arguments: Any) -> Any:
+            try:
+                return kernels.create_adam(*arguments)
+            except TypeError:  # a compiled function has no signature to ask
+                return kernels.create_adam(*arguments, False)
+
+        return Overlay(kernels, create_adam=create_adam)
+
+
+def _explain_ema_under_fsdp() -> None:
+    """fairseq deep-copies the model, which flat parameters and process groups don't allow."""
+    from fairseq.trainer import Trainer
+
+    @wrap(Trainer, "_build_ema", ["self"])
+    def build_ema(original: Any, self: Any) -> None:
+        try:
+            original(self)
+        except (TypeError, ValueError) as error:
+            if not self.is_fsdp:
+                raise
+            raise UpgradeError(
+                f"fairseq can't copy a model under FSDP for --store-ema ({error}). "
+                "Leave out --store-ema, or pass --ddp-backend no_c10d."
+            ) from error
+
+
 PATCHES = (
     Patch("numpy's old names", _restore_numpy_names),
     Patch("broadcasts between ranks", _trust_own_broadcasts),
@@ -124,6 +159,8 @@ PATCHES = (
     Patch("lists of layers to keep", _keep_layer_lists_as_text),
     Patch("--bf16 without a TPU", _allow_bf16_without_tpu),
     Patch("mBART's finetuning task", _give_mbarts_task_its_arguments),
+    Patch("cpu_adam with today's DeepSpeed", _fit_cpu_adam_to_deepspeed),
+    Patch("the reason why EMA fails under FSDP", _explain_ema_under_fsdp),
 )
 
 
