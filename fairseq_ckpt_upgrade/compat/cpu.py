@@ -85,6 +85,12 @@ def _fairscale_on_cpus() -> None:
         with swapped(torch.Tensor, "cpu", lambda tensor: tensor.to("cpu", copy=True)):
             return original(*arguments)
 
+    @wrap(fsdp.FullyShardedDataParallel, "_init_param_attributes", ["self"])
+    def without_pinning(original: Any, *arguments: Any) -> None:
+        """--cpu-offload copies its shards to pinned memory, which only a GPU's driver has."""
+        with swapped(torch.Tensor, "pin_memory", torch.Tensor.clone):
+            original(*arguments)
+
     # On a CPU tensor the original can only raise.
     record_stream = torch.Tensor.record_stream
     assign(torch.Tensor, "record_stream", lambda tensor, s: None if s is stream else record_stream(tensor, s))
@@ -123,7 +129,13 @@ def leave_group_at_exit() -> None:
 
 @functools.lru_cache(maxsize=None)
 def _prepare_fairseq() -> None:
-    apply_patches([Patch("half precision and DDP on CPUs", _fairseq_on_cpus)])
+    apply_patches([Patch("half precision and DDP on CPUs", _fairseq_on_cpus), Patch("cpu_adam on CPUs", _no_waiting)])
+
+
+def _no_waiting() -> None:
+    from fairseq.optim import cpu_adam
+
+    assign(cpu_adam, "torch", Overlay(torch, cuda=Overlay(torch.cuda, synchronize=_Stream().synchronize)))
 
 
 def _fairseq_on_cpus() -> None:
