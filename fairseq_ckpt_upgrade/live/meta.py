@@ -17,7 +17,7 @@ from ..hooks.torch_adapter import from_torch
 from ..layout import join
 from ..report import fold
 from .model import LiveModel, is_a
-from .slots import Copy, is_distributed, memory_of
+from .slots import Copy, cpu_by_default, is_distributed, memory_of
 from .twin import copy_structure
 
 
@@ -74,7 +74,7 @@ def initial_values(model: LiveModel, names: Sequence[str]) -> Weights:
         ):
             path = parent
         if path not in blocks:
-            with torch.random.fork_rng(devices=[]), torch.no_grad():
+            with torch.random.fork_rng(devices=[]), torch.no_grad(), cpu_by_default():
                 torch.default_generator.manual_seed(zlib.crc32(path.encode()))
                 blocks[path] = _initialised(model, path)
         owner, _, attribute = name[len(path) :].lstrip(".").rpartition(".")
@@ -93,21 +93,46 @@ def initial_values(model: LiveModel, names: Sequence[str]) -> Weights:
     return values
 
 
+def _device_of(model: LiveModel) -> torch.device:
+    """The mesh's, else that of the model's other tensors, else torch's default."""
+    for slot in model.slots.values():
+        if is_distributed(slot.tensor):
+            return torch.device(slot.tensor.device_mesh.device_type)
+    # fairseq makes its bookkeeping on the CPU, whatever device is asked for.
+    others = [slot.tensor for name, slot in model.slots.items() if not is_bookkeeping(name)]
+    others.sort(key=lambda tensor: not isinstance(tensor, nn.Parameter))
+    return next((tensor.device for tensor in (*others, torch.empty(0)) if not tensor.is_meta), torch.device("cpu"))
+
+
+def _offloaded(model: LiveModel) -> set[int]:
+    """The ids of the parameters that FSDP2 keeps on the CPU. It leaves buffers on the mesh's device."""
+    found = set()
+    for module in model.modules.values():
+        if is_a(module, "FSDPModule"):
+            state = module._get_fsdp_state()  # type: ignore[operator]
+            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+            for group in filter(None, groups):
+                found |= {id(each.sharded_param) for each in group.fsdp_params if each.offload_to_cpu}
+    return found
+
+
 def allocate(model: LiveModel) -> None:
     """In place, so that ties, FSDP and an optimizer that exists already keep their tensors."""
+    device, offloaded = _device_of(model), _offloaded(model)
     for module in dict.fromkeys(model.modules.values()):
-        for _, _, tensor in _tensors_of(module):
+        for owner, name, tensor in _tensors_of(module):
             if memory_of(tensor).is_meta:
-                meshes = (slot.tensor.device_mesh for slot in model.slots.values() if is_distributed(slot.tensor))
-                device = next((mesh.device_type for mesh in meshes), "cpu")
-                empty = torch.zeros_like(tensor, device=device)
+                empty = torch.zeros_like(tensor, device="cpu" if id(tensor) in offloaded else device)
                 if isinstance(tensor, nn.Parameter):
                     empty = nn.Parameter(empty, tensor.requires_grad)
                 vars(empty).update({**vars(tensor), **vars(empty)})
                 torch.utils.swap_tensors(tensor, empty)
+            elif is_bookkeeping(name):  # sinusoidal positions follow their `_float_tensor`
+                owner[name] = tensor.to(device)
         table = vars(module).get("weights")
         if is_a(module, "SinusoidalPositionalEmbedding") and table is not None and table.is_meta:
-            module.weights = module.get_embedding(len(table), module.embedding_dim, module.padding_idx)  # type: ignore[operator]
+            with cpu_by_default():
+                module.weights = module.get_embedding(len(table), module.embedding_dim, module.padding_idx)  # type: ignore[operator]
     for module in model.modules.values():
         if is_a(module, "FSDPModule"):
             module._apply(lambda tensor: tensor, recurse=False)  # FSDP2 then notices its parameters' new memory

@@ -15,7 +15,7 @@ from ..checkpoint.scales import SCALES, as_kept
 from ..checkpoint.tensors import LazyTensor
 from .loading import Loading
 from .model import is_a
-from .slots import Copy, Slot, is_distributed, memory_of
+from .slots import Copy, Slot, cpu_by_default, is_distributed, memory_of
 
 # They choose among torch's implementations, which is the new run's business.
 _NOT_CARRIED = ("foreach", "fused", "capturable", "differentiable", "param_names", "step")
@@ -63,7 +63,8 @@ def restore(
         groups[0].update({key: value for key, value in stored.items() if key not in _NOT_CARRIED})
         if "step" in stored or type(optimizer).__name__ == "FusedAdamV2":  # Apex counts steps in the group
             groups[0]["step"] = next((int(entry["step"]) for entry in numbers.values() if "step" in entry), 0)
-    optimizer.load_state_dict({"state": numbers, "param_groups": groups})
+    with cpu_by_default():  # where torch's optimizers keep their counts
+        optimizer.load_state_dict({"state": numbers, "param_groups": groups})
     loading.transfer.fill(copies)
     for slot, entry in zip(slots, direct):
         if entry:
@@ -77,5 +78,5 @@ def _number(value: Any) -> Any:
     return (
         int(value.value)
         if float(value.value).is_integer()
-        else torch.tensor(value.value, dtype=getattr(torch, value.dtype))
+        else torch.tensor(value.value, dtype=getattr(torch, value.dtype), device="cpu")
     )

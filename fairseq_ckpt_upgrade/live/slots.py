@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -46,6 +47,11 @@ class Copy(NamedTuple):
             yield
 
 
+def cpu_by_default() -> contextlib.AbstractContextManager[Any]:
+    """Against a default device that the caller has set. torch 1 has no such setting."""
+    return torch.device("cpu") if hasattr(torch.device, "__enter__") else contextlib.nullcontext()
+
+
 def is_distributed(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
@@ -66,7 +72,8 @@ class Slot:
     @property
     def box(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """A DTensor's offsets and sizes, as torch's own checkpoints place it."""
-        (chunk,) = self.tensor.__create_chunk_list__()
+        with cpu_by_default():  # torch works them out in tensors
+            (chunk,) = self.tensor.__create_chunk_list__()
         return tuple(chunk.offsets), tuple(chunk.sizes)
 
     def share(self, whole: LazyTensor) -> LazyTensor:
