@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from fairseq import checkpoint_utils, options, tasks, utils
 from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import fsdp_enable_wrap, fsdp_wrap
+from fairseq.optim import fp16_optimizer
 from fairseq.trainer import Trainer
 
 from support import legacy
@@ -48,7 +50,7 @@ class _Collector(logging.Handler):
 
 
 class Run:
-    def __init__(self, words, before_wrapping=None):
+    def __init__(self, words, before_wrapping=None, device=None):
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         sys.argv = [
             "fairseq-train",
@@ -77,9 +79,19 @@ class Run:
         else:
             model = build()
         self.trainer = Trainer(cfg, self.task, model, self.task.build_criterion(cfg.criterion))
+        if device:
+            self._move_to(device)
         self._log = _Collector()
         logging.getLogger("fairseq_ckpt_upgrade").addHandler(self._log)
         logging.getLogger("fairseq_ckpt_upgrade").setLevel(logging.INFO)
+
+    def _move_to(self, device):
+        """What the trainer does for CUDA, for a device that it doesn't know."""
+        self.trainer.device = device
+        self.trainer.get_model().to(device)
+        self.trainer.get_criterion().to(device)
+        cuda = SimpleNamespace(current_device=lambda: device.index)
+        fp16_optimizer.torch = SimpleNamespace(**{**vars(torch), "cuda": cuda})
 
     @property
     def report(self):
@@ -110,7 +122,7 @@ class Run:
         return logits_of(self.trainer.get_model(), arrays)
 
     def step(self, sample):
-        return self.trainer.train_step([sample])
+        return self.trainer.train_step([utils.move_to_cuda(sample, self.trainer.device)])
 
     def train(self, name, updates):
         """Each update has 12 rows of the file's stored batch, whatever the number of ranks."""
@@ -130,6 +142,8 @@ class Run:
             self.trainer.save_checkpoint(str(path).replace(".pt", f"{self.trainer.checkpoint_suffix}.pt"), extra)
         elif self.trainer.always_call_state_dict_during_save_checkpoint:
             self.trainer.state_dict()
+        if self.ranks > 1:
+            dist.barrier()  # the same processes may load it next
         return self
 
     def by_symbol(self, name="decoder.embed_tokens.weight"):
