@@ -1,10 +1,11 @@
 # Each target makes the environment that it needs, in .venv.
 PYTHON ?= python3
 VENV ?= .venv
+OWN_PATH := $(PATH)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 SHELL := bash
 
-.PHONY: demo test lint bench matrix
+.PHONY: demo test lint bench matrix deepspeed gpu-check gpu-wheels
 
 # pip 24.1 and later refuse the omegaconf that fairseq needs.
 $(VENV)/ready: setup.py
@@ -14,11 +15,21 @@ $(VENV)/ready: setup.py
 	$(VENV)/bin/pip install -q -e '.[train,transformers,test]' ruff mypy types-tabulate types-tqdm
 	touch $@
 
+# In a folder of its own, which only the tests of cpu_adam put on the path.
+DEEPSPEED_FOLDER ?= $(VENV)/deepspeed
+export DEEPSPEED_FOLDER
+deepspeed: $(DEEPSPEED_FOLDER)/ready
+$(DEEPSPEED_FOLDER)/ready: .ci/deepspeed.txt $(VENV)/ready
+	rm -rf $(@D)/compiled
+	$(VENV)/bin/pip install -q --no-deps --upgrade --target $(@D) -r $<
+	$(VENV)/bin/python tests/support/deepspeed_op.py
+	touch $@
+
 demo: $(VENV)/ready
 	rm -rf scratch/demo
 	source recipes/tiny.env && WORK=scratch/demo bash recipes/finetune.sh
 
-test: $(VENV)/ready
+test: $(VENV)/ready deepspeed
 	pytest -n 2 --dist worksteal
 
 lint: $(VENV)/ready
@@ -31,3 +42,12 @@ bench: $(VENV)/ready
 
 matrix: $(VENV)/ready
 	bash .ci/matrix
+
+# With gathered wheels it uses the machine's own Python and torch. REHEARSE=1 runs the same checks on CPUs.
+WHEELS ?= .gpu-wheels
+export WHEELS
+gpu-check: $(if $(wildcard $(WHEELS)/*.whl),,$(VENV)/ready deepspeed)
+	PATH="$(if $^,$(PATH),$(OWN_PATH))" bash .ci/gpu-check
+
+gpu-wheels:
+	bash .ci/gpu-wheels
