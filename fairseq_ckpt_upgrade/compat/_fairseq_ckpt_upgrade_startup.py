@@ -53,6 +53,26 @@ def _resolve_our_name(utils: "Any") -> None:
     utils.import_user_module = import_user_module
 
 
+def _restore_find_module(plugins: "Any") -> None:
+    """hydra 1.0 loads its own plugins with `find_module`, which Python 3.12 removed. Only it sees that again."""
+    import pkgutil
+    from types import SimpleNamespace
+
+    def walk_packages(*arguments: "Any", **keywords: "Any") -> "Any":
+        finder: Any
+        for finder, name, is_package in pkgutil.walk_packages(*arguments, **keywords):
+            spec = finder.find_spec(name)
+            old = SimpleNamespace(find_spec=finder.find_spec, find_module=lambda _, spec=spec: spec.loader)
+            yield old, name, is_package
+
+    plugins.pkgutil = SimpleNamespace(**{**vars(pkgutil), "walk_packages": walk_packages})
+
+
+_AFTER_IMPORT = {"fairseq.utils": _resolve_our_name}
+if sys.version_info >= (3, 12):
+    _AFTER_IMPORT["hydra.core.plugins"] = _restore_find_module
+
+
 class _Watcher:
     """A finder that finds nothing of its own."""
 
@@ -61,7 +81,7 @@ class _Watcher:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name in ("fairseq", "hydra", "omegaconf"):  # pytest's own finder takes hydra before we see it
             _allow_dataclass_defaults()
-        if name != "fairseq.utils":
+        if name not in _AFTER_IMPORT:
             return None
         from importlib.machinery import PathFinder
 
@@ -71,7 +91,7 @@ class _Watcher:
 
             def exec_module(module: "Any") -> None:
                 execute(module)
-                _resolve_our_name(module)
+                _AFTER_IMPORT[name](module)
 
             spec.loader.exec_module = exec_module
         return spec
