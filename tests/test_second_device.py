@@ -102,6 +102,7 @@ def test_cpu_adams_moments_stay_on_the_cpu(results):
     ours = results["cpu_adam"]["plugin"]
     resumes.assert_same(ours, results["cpu_adam"]["unbroken"], 1e-6)
     assert (resumes.devices(ours, "weight"), resumes.devices(ours, "exp_avg")) == ({"second"}, {"cpu"})
+    assert resumes.devices(results["cpu_adam"]["stock"], "exp_avg") == {"second"}  # so stock's resume is no oracle
 
 
 @pytest.mark.parametrize("fault", PLANTED)
