@@ -17,52 +17,56 @@ FOR_PRETRAINED = ("from_dict", "from_langs", "skip", "rename")
 _NEW_ROWS = ("mean", "random", "pieces")
 
 
-def _option(metavar: str, text: str, default: Any = None, **details: Any) -> Any:
-    return field(default=default, metadata={"metavar": metavar, "help": text, **details})
+def _option(flag: str, metavar: str, text: str, default: Any = None, **details: Any) -> Any:
+    argument = {"help": text, **details, **({"metavar": metavar} if metavar else {})}
+    return field(default=default, metadata={"flag": flag, "argument": argument})
 
 
-def _repeatable(metavar: str, text: str) -> Any:
-    return _option(metavar, text, (), action="append")
+def _repeatable(flag: str, metavar: str, text: str) -> Any:
+    return _option(flag, f"{metavar}[,...]", text, (), action="append")
 
 
 @dataclass(frozen=True)
 class Options:
     from_dict: tuple[str, ...] = _option(
-        "FILE[,FILE]", "the dictionary that the checkpoint was trained with (source, target)", ()
+        "from-dict", "FILE[,FILE]", "the dictionary that the checkpoint was trained with (source, target)", ()
     )
-    from_langs: str | None = _option("LIST", "its languages in row order: comma-separated, a file, or a family's name")
-    new_rows: str | None = _option("|".join(_NEW_ROWS), "how a new symbol starts (default: mean)", choices=_NEW_ROWS)
+    from_langs: str | None = _option(
+        "from-langs", "LIST", "its languages in row order: comma-separated, a file, or a family's name"
+    )
+    new_rows: str | None = _option(
+        "new-rows", "|".join(_NEW_ROWS), "how a new symbol starts (default: mean)", choices=_NEW_ROWS
+    )
     copy_rows: tuple[str, ...] = _repeatable(
-        "NEW=OLD[,...]", "start a new symbol from an old one; @FILE reads the pairs"
+        "copy-rows", "NEW=OLD", "start a new symbol from an old one; @FILE reads the pairs"
     )
     allow_new: tuple[str, ...] = _repeatable(
-        "GLOB[,...]", "parameters that the file may lack; they keep their initialisation"
+        "allow-new", "GLOB", "parameters that the file may lack; they keep their initialisation"
     )
-    allow_unused: tuple[str, ...] = _repeatable("GLOB[,...]", "tensors in the file that the model may lack")
-    skip: tuple[str, ...] = _repeatable("GLOB[,...]", "tensors in the file that are not loaded")
-    rename: tuple[str, ...] = _repeatable("OLD=NEW[,...]", "change a prefix of the file's names")
-    resize_positions: bool = field(
-        default=False, metadata={"action": "store_true", "help": "cut or extend learned positions to the model's"}
+    allow_unused: tuple[str, ...] = _repeatable("allow-unused", "GLOB", "tensors in the file that the model may lack")
+    skip: tuple[str, ...] = _repeatable("skip", "GLOB", "tensors in the file that are not loaded")
+    rename: tuple[str, ...] = _repeatable("rename", "OLD=NEW", "change a prefix of the file's names")
+    resize_positions: bool = _option(
+        "resize-positions", "", "cut or extend learned positions to the model's", False, action="store_true"
     )
-    report: str | None = _option("FILE", "also write the report as JSON")
+    report: str | None = _option("report", "FILE", "also write the report as JSON")
     # How the user spells an option, for messages: `--upgrade-` in fairseq, `--` offline, nothing in Python.
     prefix: str = "--upgrade-"
 
     @classmethod
     def of(cls, values: Mapping[str, Any], prefix: str = "--upgrade-") -> Options:
         """From comma-separated text, lists, mappings or paths."""
-        known = {option.name: option for option in dataclasses.fields(cls) if option.metadata}
         given: dict[str, Any] = {}
         for name, value in values.items():
-            if name not in known:
-                raise UpgradeError(f"there is no option {name}. The options are {', '.join(known)}.")
+            if name not in _KNOWN:
+                raise UpgradeError(f"there is no option {name}. The options are {', '.join(_KNOWN)}.")
             if value is None:
                 continue
             if isinstance(value, Mapping):
                 value = [f"{new}={old}" for new, old in value.items()]
             if not isinstance(value, bool):
                 value = os.fspath(value) if isinstance(value, (str, os.PathLike)) else ",".join(map(str, value))
-            if known[name].default == ():
+            if _KNOWN[name].default == ():
                 value = tuple(item.strip() for item in value.split(",") if item.strip())
             given[name] = value
         options = cls(**given, prefix=prefix)
@@ -73,7 +77,7 @@ class Options:
         return options
 
     def flag(self, name: str) -> str:
-        return self.prefix + name.replace("_", "-") if self.prefix else name
+        return self.prefix + _KNOWN[name].metadata["flag"] if self.prefix else name
 
     def pairs(self, name: str, items: tuple[str, ...] | None = None) -> list[tuple[str, str]]:
         result = []
@@ -91,16 +95,18 @@ class Options:
         return dataclasses.replace(self, **{name: getattr(Options, name) for name in FOR_PRETRAINED})
 
 
+_KNOWN = {option.name: option for option in dataclasses.fields(Options) if option.metadata}
+
+
 def add_arguments(parser: argparse.ArgumentParser, prefix: str, only: Collection[str] | None = None) -> None:
     """Values arrive as `upgrade_NAME`, and only when given."""
     group = parser.add_argument_group("checkpoint upgrade")
-    for option in dataclasses.fields(Options):
-        flag = prefix + option.name.replace("_", "-")
-        if option.metadata and (only is None or option.name in only) and flag not in parser._option_string_actions:
-            group.add_argument(flag, dest=f"upgrade_{option.name}", default=argparse.SUPPRESS, **option.metadata)
+    for name, option in _KNOWN.items():
+        flag = prefix + option.metadata["flag"]
+        if (only is None or name in only) and flag not in parser._option_string_actions:
+            group.add_argument(flag, dest=f"upgrade_{name}", default=argparse.SUPPRESS, **option.metadata["argument"])
 
 
 def given_in(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Our options among parsed arguments or overrides."""
-    names = (option.name for option in dataclasses.fields(Options) if option.metadata)
-    return {name: arguments[f"upgrade_{name}"] for name in names if arguments.get(f"upgrade_{name}") is not None}
+    return {name: arguments[f"upgrade_{name}"] for name in _KNOWN if arguments.get(f"upgrade_{name}") is not None}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import copy
 import json
 import os
 import re
@@ -14,6 +14,8 @@ from typing import Any
 from .errors import printable
 
 FORMAT_VERSION = 1
+_KEYS = "source form action rules vocabularies loaded new unused carried reset notes warnings".split()  # noqa: SIM905
+_ROW_KEYS = ("sides", "tensors", "evidence", "rows_before", "rows_after", "kept", "moved", "added", "dropped")
 _NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
 
 
@@ -29,7 +31,7 @@ def few(items: Sequence[str], most: int = 6) -> str:
 
 
 def fold(names: Iterable[str], most: int = 6) -> str:
-    """Names with their layers folded: `encoder.layers.{0-11}.fc1.weight`."""
+    """Names with their layers folded: `layers.{0-11}.weight`."""
     layers: dict[tuple[str, str | None], list[int]] = {}
     for name in names:
         match = _NUMBER.search(name)
@@ -98,7 +100,9 @@ class Report:
         return not self.rules.keys() - {"drop-bettertransformer-duplicates", "keep-final-norm"}
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        rows = [{key: getattr(each, key) for key in _ROW_KEYS} for each in self.vocabularies]
+        values = {**{key: getattr(self, key) for key in _KEYS}, "vocabularies": rows}
+        return {"format_version": FORMAT_VERSION, **copy.deepcopy(values)}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2) + "\n"

@@ -75,7 +75,7 @@ def test_links_lead_somewhere(page):
 def test_every_option_rule_and_family_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     names = [f"--upgrade-{option.name}" for option in dataclasses.fields(Options) if option.metadata]
-    names += [rule.__name__ for rule in hooks.BUILT_IN] + [family.name for family in FAMILIES]
+    names += list(hooks.BUILT_IN) + [family.name for family in FAMILIES]
     assert [name for name in names if f"`{name.replace('_', '-')}" not in text] == []
 
 

@@ -25,6 +25,10 @@ KEY = provenance.KEY
 _CONSTRUCTED_VERSION = 1
 
 
+def _pairs(mapping: Any) -> list[list[Any]]:
+    return [list(pair) for pair in mapping.items()]
+
+
 def _namespace(pairs: Any) -> Namespace:
     namespace = Namespace()
     vars(namespace).update({str(key): value for key, value in pairs})
@@ -50,22 +54,22 @@ def _constructed(parts: Any) -> Constructed:
     return value
 
 
-# What JSON lacks is an object with one key, the name of its type: how it is taken apart, and put together.
-_TYPES: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
-    dict: (lambda value: [list(pair) for pair in value.items()], dict),
-    OrderedDict: (lambda value: [list(pair) for pair in value.items()], OrderedDict),
-    Namespace: (lambda value: [list(pair) for pair in vars(value).items()], _namespace),
-    tuple: (list, tuple),
-    Size: (list, Size),
-    set: (lambda value: sorted(value, key=repr), set),
-    float: (repr, float),
-    bytes: (lambda value: base64.b64encode(value).decode(), base64.b64decode),
-    Scalar: (list, lambda parts: Scalar(*parts)),
-    StoredDictionary: (lambda value: value.attributes, lambda attributes: StoredDictionary(dict(attributes))),
-    Constructed: (lambda value: [_CONSTRUCTED_VERSION, value.path, value.arguments], _constructed),
-    LazyTensor: (lambda value: [value.dtype, list(value.shape), bytes(value.read())], _tensor),
+# What JSON lacks is an object with one key, its tag: how it is taken apart, and put together. Files hold the tags.
+_TYPES: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    dict: ("dict", _pairs, dict),
+    OrderedDict: ("OrderedDict", _pairs, OrderedDict),
+    Namespace: ("Namespace", lambda value: _pairs(vars(value)), _namespace),
+    tuple: ("tuple", list, tuple),
+    Size: ("Size", list, Size),
+    set: ("set", lambda value: sorted(value, key=repr), set),
+    float: ("float", repr, float),
+    bytes: ("bytes", lambda value: base64.b64encode(value).decode(), base64.b64decode),
+    Scalar: ("Scalar", list, lambda parts: Scalar(*parts)),
+    StoredDictionary: ("StoredDictionary", lambda value: value.attributes, lambda held: StoredDictionary(dict(held))),
+    Constructed: ("Constructed", lambda value: [_CONSTRUCTED_VERSION, value.path, value.arguments], _constructed),
+    LazyTensor: ("LazyTensor", lambda value: [value.dtype, list(value.shape), bytes(value.read())], _tensor),
 }
-_BY_NAME = {kind.__name__: build for kind, (_, build) in _TYPES.items()}
+_BY_TAG = {tag: build for tag, _, build in _TYPES.values()}
 
 
 def _encode(value: Any) -> Any:
@@ -73,12 +77,13 @@ def _encode(value: Any) -> Any:
         return [_encode(item) for item in value]
     if type(value) not in _TYPES or (isinstance(value, float) and math.isfinite(value)):
         return value
-    return {type(value).__name__: _encode(_TYPES[type(value)][0](value))}
+    tag, take_apart, _ = _TYPES[type(value)]
+    return {tag: _encode(take_apart(value))}
 
 
 def _decode(tagged: dict[str, Any]) -> Any:
     ((name, parts),) = tagged.items()
-    return _BY_NAME[name](parts)
+    return _BY_TAG[name](parts)
 
 
 def to_text(checkpoint: Checkpoint) -> str:

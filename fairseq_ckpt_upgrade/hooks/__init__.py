@@ -16,18 +16,19 @@ from ..errors import UpgradeError
 from . import legacy
 from .legacy import Changes, Context
 
-BUILT_IN: tuple[Callable[[Weights, Context], Changes], ...] = (
-    legacy.drop_bettertransformer_duplicates,
-    legacy.rename_roberta_decoder,
-    legacy.rename_roberta_embedding_norm,
-    legacy.split_fused_attention,
-    legacy.rename_unequal_attention,
-    legacy.name_layer_norms,
-    legacy.add_output_projection,
-    legacy.keep_final_norm,
-    legacy.drop_sinusoidal_tables,
-    legacy.refuse_unversioned_adaptive_softmax,
-)
+# Files and reports hold these names.
+BUILT_IN: dict[str, Callable[[Weights, Context], Changes]] = {
+    "drop-bettertransformer-duplicates": legacy.drop_bettertransformer_duplicates,
+    "rename-roberta-decoder": legacy.rename_roberta_decoder,
+    "rename-roberta-embedding-norm": legacy.rename_roberta_embedding_norm,
+    "split-fused-attention": legacy.split_fused_attention,
+    "rename-unequal-attention": legacy.rename_unequal_attention,
+    "name-layer-norms": legacy.name_layer_norms,
+    "add-output-projection": legacy.add_output_projection,
+    "keep-final-norm": legacy.keep_final_norm,
+    "drop-sinusoidal-tables": legacy.drop_sinusoidal_tables,
+    "refuse-unversioned-adaptive-softmax": legacy.refuse_unversioned_adaptive_softmax,
+}
 
 
 def replace(weights: Weights, changes: dict[str, Weights], rule: str) -> Weights:
@@ -47,9 +48,8 @@ def replace(weights: Weights, changes: dict[str, Weights], rule: str) -> Weights
 def apply_built_in(weights: Weights, context: Context) -> tuple[Weights, dict[str, list[str]]]:
     """The upgraded weights, and the names that each rule touched."""
     applied = {}
-    for rule in BUILT_IN:
+    for name, rule in BUILT_IN.items():
         if changes := dict(rule(weights, context)):
-            name = rule.__name__.replace("_", "-")
             weights = replace(weights, changes, f"the rule {name}")
             applied[name] = list(changes)
     return weights, applied
