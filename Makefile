@@ -12,7 +12,7 @@ $(VENV)/ready: setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q 'pip<24.1' wheel
 	$(VENV)/bin/pip install -q torch==2.13.0
-	$(VENV)/bin/pip install -q -e '.[train,transformers,test]' ruff mypy types-tabulate types-tqdm
+	$(VENV)/bin/pip install -q -e '.[train,transformers,test]' ruff mypy import-linter types-tabulate types-tqdm
 	touch $@
 
 # In a folder of its own, which only the tests of cpu_adam put on the path.
@@ -36,6 +36,7 @@ lint: $(VENV)/ready
 	ruff check .
 	ruff format --check .
 	mypy
+	lint-imports
 
 bench: $(VENV)/ready
 	python -m benchmarks --folder scratch/bench $(ARGS)

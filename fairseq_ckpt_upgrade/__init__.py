@@ -12,14 +12,20 @@ from typing import TYPE_CHECKING, Any
 from .errors import UpgradeError
 
 if TYPE_CHECKING:
-    from .hooks import register_upgrade_hook
-    from .live import load_into
-    from .view import open_checkpoint
+    from .api import open_checkpoint
+    from .live.load_into import load_into
+    from .plugin.install import install
+    from .rules.registry import register_upgrade_hook
 
 __version__ = "0.1.0"
 __all__ = ["UpgradeError", "install", "load_into", "open_checkpoint", "register_upgrade_hook"]
 
-_HOMES = {"load_into": "live", "open_checkpoint": "view", "register_upgrade_hook": "hooks"}
+_HOMES = {
+    "install": "plugin.install",
+    "load_into": "live.load_into",
+    "open_checkpoint": "api",
+    "register_upgrade_hook": "rules.registry",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -28,20 +34,5 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
 
 
-def install() -> None:
-    """Make fairseq load checkpoints through this package. All or nothing, and safe to repeat."""
-    from .compat import import_fairseq
-
-    import_fairseq("The plugin")
-    try:
-        from . import plugin
-    except ImportError as error:
-        raise UpgradeError(
-            f"can't patch this fairseq: {error}. Use a version that the README lists, or convert the checkpoint "
-            "offline and train without the plugin."
-        ) from error
-    plugin.install()
-
-
 if "fairseq" in sys.modules:  # as when fairseq imports a --user-dir
-    install()
+    __getattr__("install")()

@@ -131,6 +131,6 @@ def test_a_folder_with_a_missing_part_is_refused(spoil, cause, job, tmp_path):
 
 
 def test_tensors_larger_than_a_file_are_chunked(tmp_path, monkeypatch):
-    monkeypatch.setattr("fairseq_ckpt_upgrade.formats.dcp_writer._FILE_BYTES", 3000)
+    monkeypatch.setattr("fairseq_ckpt_upgrade.formats.dcp.writer._FILE_BYTES", 3000)
     tool("export", model(NAME), "-o", tmp_path / "out", "--to", "dcp")
     assert logit_gap(_from_dcp(tmp_path / "out", None)["logits"], NAME, "next_step") < 1e-3

@@ -11,9 +11,9 @@ from support.commands import fairseq, tool
 from support.legacy import MBART, ROOT
 from support.processes import run
 
-from fairseq_ckpt_upgrade import hooks
+from fairseq_ckpt_upgrade.catalog.published import PUBLISHED
 from fairseq_ckpt_upgrade.options import Options
-from fairseq_ckpt_upgrade.vocabulary.families import FAMILIES
+from fairseq_ckpt_upgrade.rules.index import BUILT_IN
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -75,7 +75,7 @@ def test_links_lead_somewhere(page):
 def test_every_option_rule_and_family_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     names = [f"--upgrade-{option.name}" for option in dataclasses.fields(Options) if option.metadata]
-    names += list(hooks.BUILT_IN) + [family.name for family in FAMILIES]
+    names += list(BUILT_IN) + [family.name for family in PUBLISHED]
     assert [name for name in names if f"`{name.replace('_', '-')}" not in text] == []
 
 

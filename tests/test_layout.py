@@ -7,17 +7,17 @@ from fairscale.nn.data_parallel import FullyShardedDataParallel
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fairseq_ckpt_upgrade.checkpoint.flat_layout import Member, ParameterBlock, Piece, padding
 from fairseq_ckpt_upgrade.checkpoint.moments import rank_slice
-from fairseq_ckpt_upgrade.checkpoint.views import box, tiled
-from fairseq_ckpt_upgrade.hooks.torch_adapter import from_torch, to_torch
-from fairseq_ckpt_upgrade.layout import Holder, Member, Piece, padding
+from fairseq_ckpt_upgrade.tensors.derived import box, tiled
+from fairseq_ckpt_upgrade.tensors.torch_bridge import from_torch, to_torch
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 shapes = st.lists(st.integers(1, 5), min_size=1, max_size=3).map(tuple)
 
 
 def test_exact_offsets_from_four_ranks_to_three():
-    holder = Holder("flat", (Member("a", (2, 3)), Member("b", (4,))), flattened=True)
+    holder = ParameterBlock("flat", (Member("a", (2, 3)), Member("b", (4,))), flattened=True)
     assert list(holder.pieces(1, 4)) == [Piece("a", 3, 6, 0)]
     assert list(holder.pieces(1, 3)) == [Piece("a", 4, 6, 0), Piece("b", 0, 2, 2)]
     assert [padding(10, rank, 8) for rank in range(8)] == [0, 0, 0, 0, 0, 2, 2, 2]
@@ -26,7 +26,9 @@ def test_exact_offsets_from_four_ranks_to_three():
 @seeded
 @given(st.lists(shapes, min_size=1, max_size=5), st.integers(1, 40))
 def test_every_rank_holds_what_fairscale_gives_it(member_shapes, world_size):
-    holder = Holder("flat", tuple(Member(str(n), shape) for n, shape in enumerate(member_shapes)), flattened=True)
+    holder = ParameterBlock(
+        "flat", tuple(Member(str(n), shape) for n, shape in enumerate(member_shapes)), flattened=True
+    )
     whole = torch.arange(1.0, holder.numel + 1)
     members = dict(zip(map(str, range(9)), whole.split([member.numel for member in holder.members])))
     for rank in range(world_size):

@@ -79,7 +79,7 @@ def test_a_renamed_part_is_refused_and_a_joined_model_is_not(tmp_path):
 
 
 def test_one_of_several_safetensors_files_is_no_model(monkeypatch, tmp_path):
-    monkeypatch.setattr("fairseq_ckpt_upgrade.formats.safetensors_files._FILE_BYTES", 60_000)
+    monkeypatch.setattr("fairseq_ckpt_upgrade.formats.safetensors_file._FILE_BYTES", 60_000)
     tool("upgrade", model("mbart_like"), "-o", tmp_path / "a.pt")
     made_up.edited(tmp_path / "b.pt", tmp_path / "a.pt", lambda content: content["model"][FC1].add_(1))
     for name in "ab":

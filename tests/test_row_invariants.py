@@ -86,8 +86,8 @@ def _loaded_ctc(path, dictionary):
     from fairseq.dataclass.utils import convert_namespace_to_omegaconf
     from fairseq.models.wav2vec import Wav2Vec2CtcConfig, Wav2VecCtc
 
-    from fairseq_ckpt_upgrade.formats import read_checkpoint
-    from fairseq_ckpt_upgrade.live import load_weights
+    from fairseq_ckpt_upgrade.live.load_into import load_weights
+    from fairseq_ckpt_upgrade.opening import read_checkpoint
     from fairseq_ckpt_upgrade.options import Options
 
     task = Namespace(target_dictionary=Dictionary.load(str(dictionary)))

@@ -27,7 +27,7 @@ def tensors_in(folder):
 @pytest.mark.parametrize("limit", [None, 30000])
 def test_safetensors_there_and_back(limit, tmp_path, monkeypatch):
     if limit:
-        monkeypatch.setattr("fairseq_ckpt_upgrade.formats.safetensors_files._FILE_BYTES", limit)
+        monkeypatch.setattr("fairseq_ckpt_upgrade.formats.safetensors_file._FILE_BYTES", limit)
     tool("upgrade", model("mbart_like_fp16"), "-o", tmp_path / "direct.pt", "--weights-only")
     tool("export", model("mbart_like_fp16"), "-o", tmp_path / "out", "--to", "safetensors")
     stored, direct = tensors_in(tmp_path / "out"), training.read(tmp_path / "direct.pt")["model"]

@@ -203,6 +203,6 @@ def test_an_array_of_pointers_is_never_written(tmp_path):
 
 
 def test_too_much_beside_the_weights_is_refused_where_it_could_not_be_read_again(monkeypatch, tmp_path):
-    monkeypatch.setattr("fairseq_ckpt_upgrade.formats.limits.JSON_BYTES", 50_000)
+    monkeypatch.setattr("fairseq_ckpt_upgrade.storage.limits.JSON_BYTES", 50_000)
     path = made_up.edited(tmp_path / "x.pt", "mbart_like", lambda c: c["model"].update(_ema={"w": torch.ones(20_000)}))
     assert "_ema" in refusal("export", path, "-o", tmp_path / "out", "--to", "safetensors")

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from ..errors import UpgradeError
-from ..layout import Holder, shard_length, shard_range
-from .objects import number
+from ..tensors.derived import join_widest
+from ..tensors.lazy import LazyTensor, concatenate
+from .flat_layout import ParameterBlock, shard_length, shard_range
+from .objects import map_tensors, number
 from .scales import as_kept
-from .tensors import LazyTensor, concatenate, map_tensors
-from .views import join_widest
+from .value import CRITERION_PREFIX, OptimizerState
 
 
 def rank_slice(whole: LazyTensor, rank: int, world_size: int) -> LazyTensor:
@@ -21,27 +22,27 @@ def rank_slice(whole: LazyTensor, rank: int, world_size: int) -> LazyTensor:
 
 
 def rank_entry(whole: dict[str, Any], rank: int, world_size: int) -> dict[str, Any]:
-    """A holder's state as one rank's optimizer keeps it."""
+    """A block's state as one rank's optimizer keeps it."""
     return as_kept(map_tensors(whole, lambda tensor: rank_slice(tensor, rank, world_size)))
 
 
-def split_entry(holder: Holder, entry: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """A holder's whole state, by member. What is shaped like the holder is cut; the rest goes to each."""
+def split_entry(block: ParameterBlock, entry: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """A block's whole state, by member. What is shaped like the block is cut; the rest goes to each."""
     return {
         member.name: {
             key: value.elements(offset, offset + member.numel).reshape(member.shape)
-            if isinstance(value, LazyTensor) and value.shape == holder.shape()
+            if isinstance(value, LazyTensor) and value.shape == block.shape()
             else value
             for key, value in entry.items()
         }
-        for member, offset in holder.spans()
+        for member, offset in block.spans()
     }
 
 
-def join_entries(holder: Holder, entries: dict[str, dict[str, Any]], sharded: bool = False) -> dict[str, Any]:
-    """A holder's whole state. A member without state gets zeros, unless no member has any."""
-    present = {member: entries[member.name] for member in holder.members if entries.get(member.name)}
-    if not present or not (holder.flattened or sharded):
+def join_entries(block: ParameterBlock, entries: dict[str, dict[str, Any]], sharded: bool = False) -> dict[str, Any]:
+    """A block's whole state. A member without state gets zeros, unless no member has any."""
+    present = {member: entries[member.name] for member in block.members if entries.get(member.name)}
+    if not present or not (block.flattened or sharded):
         return dict(next(iter(present.values()), {}))
     # Adagrad has state for parameters that never had a gradient.
     present = {member: entry for member, entry in present.items() if number(entry.get("step")) != 0} or present
@@ -65,8 +66,16 @@ def join_entries(holder: Holder, entries: dict[str, dict[str, Any]], sharded: bo
     joined = dict(template)
     for key, value in template.items():
         if isinstance(value, LazyTensor):
-            parts = [
-                present[m][key] if m in present else LazyTensor.zeros(value.dtype, m.shape) for m in holder.members
-            ]
-            joined[key] = join_widest(parts, key).reshape(holder.shape())
+            parts = [present[m][key] if m in present else LazyTensor.zeros(value.dtype, m.shape) for m in block.members]
+            joined[key] = join_widest(parts, key).reshape(block.shape())
     return joined
+
+
+def ranks_sharing(block: ParameterBlock, world_size: int) -> int:
+    """FSDP doesn't wrap the criterion, so every rank has its parameters whole."""
+    return 1 if block.key.startswith(CRITERION_PREFIX) else world_size
+
+
+def whole_entries(state: OptimizerState, world_size: int = 1) -> list[dict[str, Any]]:
+    """One entry for each of the optimizer's parameters, before it is cut among ranks."""
+    return [join_entries(block, state.entries, ranks_sharing(block, world_size) > 1) for block in state.blocks or ()]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Callable, NamedTuple
 
 from ..errors import UpgradeError
+from ..tensors.lazy import LazyTensor
 
 _LETTERS = {str: "s", int: "i", float: "f", bytes: "b", type(None): "n", dict: "d", tuple: "t"}
 # Constructors that only make data, each with the kinds of its arguments, by those letters. `c` is another of these.
@@ -122,3 +123,8 @@ def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, StoredDictionary):
         return change(StoredDictionary(inner(value.attributes)))
     return change(type(value)(map(inner, value)) if type(value) in (list, tuple, set) else value)
+
+
+def map_tensors(value: Any, change: Callable[[LazyTensor], Any]) -> Any:
+    """Copy nested containers, with `change` applied to each tensor in them."""
+    return map_values(value, lambda item: change(item) if isinstance(item, LazyTensor) else item)

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..layout import shard_range
+from ..tensors.derived import Derived, cast
+from ..tensors.lazy import LazyTensor, concatenate
+from .flat_layout import shard_range
 from .objects import Scalar, number
-from .tensors import LazyTensor, concatenate
-from .views import Derived, cast
 
 SCALES = {"exp_avg": "exp_avg_scale", "exp_avg_sq": "exp_avg_sq_scale"}
 
@@ -22,7 +22,7 @@ class _Scaled(Derived):
         self.base, self.factor = base, factor
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        from . import arrays
+        from ..tensors import arrays
 
         values = arrays.to_array(self.base.elements(offset // 4, (offset + len(buffer)) // 4))
         buffer[:] = arrays.encode(values * self.factor, "float32")

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, Tuple
 
-from .tensors import LazyTensor
+from ..tensors.lazy import LazyTensor
 
 VERSION = 1
 Seal = Tuple[int, ...]
@@ -30,7 +30,7 @@ def seal_part(values: Any, start: int, shape: tuple[int, ...]) -> Seal:
     """`values` is an array of those at `places`."""
     import numpy as np
 
-    from . import arrays
+    from ..tensors import arrays
 
     chosen = places(start, shape)
     weights = (np.arange(len(values), dtype="u8") + np.uint64((start + chosen.start) // chosen.step + 1)) * np.uint64(
@@ -47,7 +47,7 @@ def add(parts: Iterable[Seal]) -> Seal:
 
 @functools.lru_cache(maxsize=4)
 def seal_of(matrix: LazyTensor) -> Seal:
-    from . import arrays
+    from ..tensors import arrays
 
     parts, start, buffer = [], 0, memoryview(b"")
     for chunk in matrix.chunks():

@@ -11,8 +11,8 @@ from ..errors import printable
 from ..report import few, fold
 
 if TYPE_CHECKING:
-    from ..formats.publish import Advance
-    from ..offline.diff import Differences
+    from ..offline.commands.diff import Differences
+    from ..storage.atomic import Advance
 
 _MOST_ROWS = 20
 

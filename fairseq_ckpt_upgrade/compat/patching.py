@@ -12,6 +12,7 @@ from typing import Any, Callable, NamedTuple
 
 from ..errors import UpgradeError, printable
 
+OTHER_VERSION = "Use a version that the README lists, or convert the checkpoint offline and train without the plugin."
 _ABSENT = object()
 # On a wrapper: the replacements that it and the wrappers inside it run.
 _MARK = "_fairseq_ckpt_upgrade_wraps"
@@ -44,10 +45,7 @@ def apply_patches(patches: Iterable[Patch]) -> None:
                     else f"can't patch {patch.name}: {type(error).__name__}: {error}."
                 )
                 if patch.required:
-                    raise UpgradeError(
-                        f"{cause} Use a version that the README lists, or convert the checkpoint offline and train "
-                        "without the plugin."
-                    ) from error
+                    raise UpgradeError(f"{cause} {OTHER_VERSION}") from error
                 skipped.append(f"{patch.name} ({printable(cause)})")
             finally:
                 _undoing.pop()

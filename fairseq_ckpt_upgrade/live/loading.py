@@ -9,23 +9,26 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
-from ..checkpoint import MODULE_VERSIONS, Checkpoint, OptimizerState, UnnamedState
-from ..checkpoint.tensors import LazyTensor, Weights, map_tensors
+from ..catalog.duplicates import with_duplicates
+from ..checkpoint.as_loaded import as_loaded
+from ..checkpoint.objects import map_tensors
+from ..checkpoint.value import MODULE_VERSIONS, Checkpoint, OptimizerState, UnnamedState
 from ..errors import UpgradeError
-from ..formats import read_checkpoint
-from ..formats.files import close_all
-from ..formats.publish import Destination
-from ..hooks.torch_adapter import as_loaded, from_torch
+from ..opening import read_checkpoint
 from ..options import Options
-from ..plan import make_plan, with_duplicates
-from ..plan.draft import Request
+from ..plan.make import make_plan
+from ..plan.request import Request
 from ..report import Report, fold, is_report
+from ..storage.atomic import Destination
+from ..storage.inputs import close_all
+from ..tensors.lazy import LazyTensor, Weights
+from ..tensors.torch_bridge import from_torch
 from . import meta
 from .cluster import Cluster
 from .model import LiveModel
+from .model_methods import Edit, MethodRunner, apply_edits
 from .slots import Copy, is_distributed, memory_of
 from .transfer import Transfer
-from .twin import Edit, Twin, apply_edits
 
 logger = logging.getLogger("fairseq_ckpt_upgrade")
 
@@ -50,7 +53,7 @@ def _with_tensors(checkpoint: Checkpoint, change: Callable[[LazyTensor], Any]) -
     elif state is not None:
         state = UnnamedState(state.reason, map_tensors(state.stored, change))
     parts = {
-        key: map_tensors(getattr(checkpoint, key), change) for key in ("weights", "averages", "envelope", "attachments")
+        key: map_tensors(getattr(checkpoint, key), change) for key in ("weights", "ema", "trainer_state", "attachments")
     }
     return dataclasses.replace(checkpoint, optimizer=state, **parts)
 
@@ -75,9 +78,9 @@ class Loading:
 
     def _own_part(self, name: str) -> tuple[Any, torch.Tensor] | None:
         for slot in self.model.slots.values():
-            if is_distributed(slot.tensor) and slot.holder.key == name:
+            if is_distributed(slot.tensor) and slot.block.key == name:
                 return tuple(slice(start, start + size) for start, size in zip(*slot.box)), memory_of(slot.tensor).cpu()
-            if any(member.name == name for member in slot.holder.members):
+            if any(member.name == name for member in slot.block.members):
                 for member, start, stop, memory in slot.pieces():
                     if member == name:
                         return slice(start, stop), memory.reshape(-1).to("cpu", copy=True)
@@ -100,7 +103,7 @@ class Loading:
             checkpoint = read_checkpoint(source, self.transfer) if isinstance(source, str) else source
             options, request = prepare(checkpoint)
             assert request.target is not None
-            twin = Twin(self.model, request.target, self._initial)
+            twin = MethodRunner(self.model, request.target, self._initial)
             request.target.own_methods = twin.run_methods
             plan = make_plan(checkpoint, options, request)
             result = plan.result
@@ -108,9 +111,7 @@ class Loading:
             unfilled = [name for name in meta.names_on_meta(self.model) if name not in result.weights]
             result.weights.update(meta.initial_values(self.model, unfilled))
             result.weights = with_duplicates(result.weights, list(request.target.tensors), stale)
-            result.averages = {
-                key: with_duplicates(values, list(result.weights), {}) for key, values in result.averages.items()
-            }
+            result.ema = {key: with_duplicates(values, list(result.weights), {}) for key, values in result.ema.items()}
             if result.provenance is not None:
                 result.provenance = dataclasses.replace(result.provenance, vocabularies={}, foreign={})
             return _Shared(
@@ -148,7 +149,7 @@ class Loading:
         refused: list[str] = []
         for path in dict.fromkeys(name.rpartition(".")[0] for name in values):
             own = {name: value for name, value in values.items() if name.rpartition(".")[0] == path}
-            versions = self.result.envelope.get(MODULE_VERSIONS, {}).get(path, {"version": 1})
+            versions = self.result.trainer_state.get(MODULE_VERSIONS, {}).get(path, {"version": 1})
             self.model.modules[path]._load_from_state_dict(own, path and f"{path}.", versions, True, [], refused, [])
         return refused
 

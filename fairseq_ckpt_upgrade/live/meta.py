@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoint import is_bookkeeping
-from ..checkpoint.duplicates import copied_from
-from ..checkpoint.tensors import LazyTensor, Weights
+from ..catalog.duplicates import copied_from
+from ..checkpoint.flat_layout import join
+from ..checkpoint.value import is_bookkeeping
 from ..errors import UpgradeError
-from ..hooks.torch_adapter import from_torch
-from ..layout import join
 from ..report import fold
+from ..tensors.lazy import LazyTensor, Weights
+from ..tensors.torch_bridge import from_torch
 from .model import LiveModel, is_a
+from .model_methods import copy_structure
 from .slots import Copy, cpu_by_default, is_distributed, memory_of
-from .twin import copy_structure
 
 
 def _tensors_of(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Any]]:

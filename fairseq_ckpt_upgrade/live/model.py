@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
+from ..catalog import matrices
+from ..checkpoint.flat_layout import Layout, Member, ParameterBlock, Unit, join
 from ..checkpoint.symbols import Vocabulary
 from ..errors import UpgradeError
-from ..hooks.torch_adapter import dtype_name
-from ..layout import Holder, Layout, Member, Unit, join
 from ..plan.target import Spec
-from ..vocabulary import matrices
+from ..tensors.torch_bridge import dtype_name
 from .slots import Slot, is_distributed
 
 # By class name, so that neither fairseq nor fairscale need be installed.
@@ -105,21 +105,23 @@ class LiveModel:
             if first != name:
                 self.ties[name] = first
             elif attribute not in flattened:
-                self.slots[name] = Slot(Holder.single(name, shape), tensor)
+                self.slots[name] = Slot(ParameterBlock.single(name, shape), tensor)
 
     def _describe(self, unit: Any, path: str) -> Unit:
         paths = {module: name for name, module in reversed(self.modules.items())}
-        holders, shared = [], []
+        blocks, shared = [], []
         for number, parameter in enumerate(unit.params):
             count = len(getattr(parameter, "_param_infos", ()))
             names = [self._first_names[id(parameter), index] for index in range(count or 1)]
             members = tuple(Member(name, self.tensors[name].shape) for name in names)
-            holder = Holder(join(path, f"flat_param_{number}") if count else names[0], members, flattened=bool(count))
-            self.slots[holder.key] = Slot(holder, parameter, unit.rank, unit.world_size)
-            holders.append(holder)
+            block = ParameterBlock(
+                join(path, f"flat_param_{number}") if count else names[0], members, flattened=bool(count)
+            )
+            self.slots[block.key] = Slot(block, parameter, unit.rank, unit.world_size)
+            blocks.append(block)
             for _, _, module, attribute, owner, original in getattr(parameter, "_shared_param_infos", ()):
                 shared.append((join(paths[owner], original), join(paths[module], attribute)))
-        return Unit(path, tuple(holders), tuple(shared))
+        return Unit(path, tuple(blocks), tuple(shared))
 
     @property
     def is_sharded(self) -> bool:

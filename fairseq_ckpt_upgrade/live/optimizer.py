@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from ..checkpoint import OptimizerState
-from ..checkpoint.dtypes import is_float
 from ..checkpoint.moments import join_entries
 from ..checkpoint.objects import Scalar, number
 from ..checkpoint.scales import SCALES, as_kept
-from ..checkpoint.tensors import LazyTensor
+from ..checkpoint.value import OptimizerState
+from ..tensors.dtypes import is_float
+from ..tensors.lazy import LazyTensor
 from .loading import Loading
 from .model import is_a
 from .slots import Copy, Slot, cpu_by_default, is_distributed, memory_of
@@ -35,8 +35,8 @@ def restore(
     copies = []
     on_cpu = any(is_a(optimizer, name) for name in _KEEP_STATE_ON_CPU)
     for index, slot in enumerate(slots):
-        whole = join_entries(slot.holder, state.entries, slot.world_size > 1)
-        following = [key for key, v in whole.items() if isinstance(v, LazyTensor) and v.shape == slot.holder.shape()]
+        whole = join_entries(slot.block, state.entries, slot.world_size > 1)
+        following = [key for key, v in whole.items() if isinstance(v, LazyTensor) and v.shape == slot.block.shape()]
         entry = as_kept({**whole, **{key: slot.share(whole[key]) for key in following}})
         direct.append({key: number(value) for key, value in entry.items() if key in SCALES.values()})
         for key, value in entry.items():
@@ -52,7 +52,7 @@ def restore(
                     shape = like.shape if key in following else value.shape
                     tensor = torch.empty(shape, dtype=dtype, device="cpu" if on_cpu else like.device)
                 direct[-1][key] = tensor
-                copies.append(Copy(f"{key} of {slot.holder.key}", value, memory_of(tensor)))
+                copies.append(Copy(f"{key} of {slot.block.key}", value, memory_of(tensor)))
         if entry:
             numbers[index] = {key: _number(value) for key, value in entry.items() if key not in direct[-1]}
         elif optimizer.state.get(slot.tensor):  # Adagrad makes its state when it is built, and never later

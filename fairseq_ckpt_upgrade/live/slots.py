@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..checkpoint.flat_layout import ParameterBlock
 from ..checkpoint.moments import rank_slice
-from ..checkpoint.tensors import LazyTensor, Weights
-from ..checkpoint.views import box
 from ..errors import UpgradeError
-from ..hooks.torch_adapter import bytes_of, dtype_name, to_torch
-from ..layout import Holder
+from ..tensors.derived import box
+from ..tensors.lazy import LazyTensor, Weights
+from ..tensors.torch_bridge import bytes_of, dtype_name, to_torch
 
 
 class Copy(NamedTuple):
@@ -63,7 +63,7 @@ def memory_of(tensor: Any) -> torch.Tensor:
 
 @dataclass
 class Slot:
-    holder: Holder
+    block: ParameterBlock
     tensor: Any
     # Under fairscale's FSDP. A DTensor knows its own place.
     rank: int = 0
@@ -77,13 +77,13 @@ class Slot:
         return tuple(chunk.offsets), tuple(chunk.sizes)
 
     def share(self, whole: LazyTensor) -> LazyTensor:
-        """This rank's part of a tensor that is shaped like the whole holder."""
+        """This rank's part of a tensor that is shaped like the whole block."""
         return box(whole, *self.box) if is_distributed(self.tensor) else rank_slice(whole, self.rank, self.world_size)
 
     def pieces(self) -> Iterator[tuple[str, int, int, torch.Tensor]]:
         """Each member that has elements here, their range, and their memory."""
         memory = memory_of(self.tensor)
-        for name, start, stop, position in self.holder.pieces(self.rank, self.world_size):
+        for name, start, stop, position in self.block.pieces(self.rank, self.world_size):
             whole = stop - start == memory.numel()
             yield name, start, stop, memory if whole else memory.view(-1)[position : position + stop - start]
 
@@ -93,5 +93,5 @@ class Slot:
             for name, start, stop, memory in self.pieces():
                 if name in values:
                     yield Copy(name, values[name].elements(start, stop), memory)
-        elif self.holder.key in values:
-            yield Copy(self.holder.key, self.share(values[self.holder.key]), memory_of(self.tensor))
+        elif self.block.key in values:
+            yield Copy(self.block.key, self.share(values[self.block.key]), memory_of(self.tensor))

@@ -9,11 +9,11 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..checkpoint.tensors import LazyTensor, Literal, Run, Source, Zeros
-from ..checkpoint.views import Derived
-from ..formats.files import InputFile, Region, regions_of
-from ..formats.shards import Disk, shard_path
-from ..formats.torch_reader import TorchFile, blaming
+from ..formats.fairseq_file.shards import Disk, shard_path
+from ..formats.torch_file.reader import TorchFile
+from ..storage.inputs import InputFile, Region, blaming, regions_of
+from ..tensors.derived import Derived
+from ..tensors.lazy import LazyTensor, Literal, Run, Source, Zeros
 from .cluster import Cluster
 from .slots import Copy
 

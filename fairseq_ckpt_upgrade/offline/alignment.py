@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 
-from ..checkpoint import Checkpoint, is_bookkeeping, seal
-from ..checkpoint.tensors import Weights
+from ..catalog import matrices
+from ..checkpoint import seal
+from ..checkpoint.value import Checkpoint, is_bookkeeping
 from ..options import Options
-from ..plan import Plan
-from ..vocabulary import matrices
-from ..vocabulary.rows import RowMap
+from ..plan.make import Plan
+from ..tensors.lazy import Weights
+from ..vocabulary.row_map import RowMap
 from .conversion import plain_plan
 
 
@@ -25,9 +26,7 @@ def plan_beside(checkpoint: Checkpoint, options: Options, keep_optimizer: bool =
     if checkpoint.provenance and checkpoint.provenance.vocabularies and _is_sealed(checkpoint):
         unknown_words = any(known.words is None for known in checkpoint.provenance.vocabularies.values())
         options = dataclasses.replace(options, from_dict=options.from_dict if unknown_words else (), from_langs=None)
-    return plain_plan(
-        checkpoint, options, keep_optimizer=keep_optimizer, keep_averages=keep_optimizer, uses_symbols=True
-    )
+    return plain_plan(checkpoint, options, keep_optimizer=keep_optimizer, keep_ema=keep_optimizer, uses_symbols=True)
 
 
 def learned(plan: Plan) -> Weights:

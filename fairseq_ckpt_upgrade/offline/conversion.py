@@ -8,32 +8,33 @@ import hashlib
 import os
 from typing import TYPE_CHECKING, Any, Callable
 
-from .. import __version__, install
-from ..checkpoint import Checkpoint, OptimizerState, is_bookkeeping
-from ..checkpoint.dtypes import is_float
-from ..checkpoint.duplicates import copied_from
-from ..checkpoint.evaluated import unsafe_settings
-from ..checkpoint.provenance import Provenance
-from ..checkpoint.repair import settings_to_repair
+from .. import __version__
+from ..catalog import matrices
+from ..catalog.duplicates import copied_from
+from ..catalog.evaluated import unsafe_settings
+from ..catalog.renamed import settings_to_repair
+from ..checkpoint.record import Provenance
 from ..checkpoint.seal import Seal, seal_of
 from ..checkpoint.settings import with_settings
 from ..checkpoint.symbols import Vocabulary
-from ..checkpoint.tensors import LazyTensor, Weights
 from ..checkpoint.ties import groups
-from ..checkpoint.views import cast
+from ..checkpoint.value import Checkpoint, OptimizerState, is_bookkeeping
 from ..errors import UpgradeError
-from ..formats import read_checkpoint
-from ..formats.torch_reader import blaming
+from ..opening import read_checkpoint
 from ..options import Options
-from ..plan import Plan, make_plan
-from ..plan.draft import Request
+from ..plan.make import Plan, make_plan
+from ..plan.request import Request
+from ..plugin.install import install
 from ..report import Report, few
-from ..vocabulary import matrices
+from ..storage.inputs import blaming
+from ..tensors.derived import cast
+from ..tensors.dtypes import is_float
+from ..tensors.lazy import LazyTensor, Weights
 from .job import Job
-from .revision import Revision, language_settings, with_task_dictionaries
+from .new_vocabulary import Revision, language_settings, with_task_dictionaries
 
 if TYPE_CHECKING:
-    from ..plugin.building import Command
+    from ..plugin.train_command import Command
 
 Revise = Callable[[str, Vocabulary], Vocabulary]
 
@@ -43,7 +44,7 @@ def changes_rows(report: Report) -> bool:
 
 
 def change_settings(plan: Plan, changes: dict[str, Any]) -> None:
-    plan.result = dataclasses.replace(plan.result, envelope=with_settings(plan.result.envelope, changes))
+    plan.result = dataclasses.replace(plan.result, trainer_state=with_settings(plan.result.trainer_state, changes))
 
 
 def plain_plan(checkpoint: Checkpoint, options: Options, **details: Any) -> Plan:
@@ -60,7 +61,7 @@ def _without_command(checkpoint: Checkpoint, job: Job, revise: Revise | None) ->
         checkpoint,
         job.options,
         keep_optimizer=keeps,
-        keep_averages=keeps,
+        keep_ema=keeps,
         revise=revise,
         uses_symbols=job.uses_symbols or bool(job.dtype),
         new_words=revision.new_words,
@@ -91,16 +92,19 @@ def _fill_in(plan: Plan, command: Command) -> None:
         return {name: weights.get(name) or new[target.first_name(name)] for name in names}
 
     result.weights = complete(result.weights)
-    result.averages = {key: complete(weights) for key, weights in result.averages.items()}
-    result.envelope["criterion"] = {**command.initial_criterion(), **(result.envelope["criterion"] or {})} or None
+    result.ema = {key: complete(weights) for key, weights in result.ema.items()}
+    result.trainer_state["criterion"] = {
+        **command.initial_criterion(),
+        **(result.trainer_state["criterion"] or {}),
+    } or None
 
 
 def _with_command(checkpoint: Checkpoint, job: Job) -> Plan:
     if job.to_dict or job.to_langs:
         raise UpgradeError("the training command names the vocabulary. Leave out --to-dict and --to-langs.")
     install()
-    from ..plugin.building import Command
-    from ..plugin.target import language_lists
+    from ..plugin.train_command import Command
+    from ..plugin.trainer_target import language_lists
 
     command = Command(job.command, job.world_size or 1)
     target, own_save = command.target, command.saved(checkpoint)
@@ -122,9 +126,14 @@ def _with_command(checkpoint: Checkpoint, job: Job) -> Plan:
     _fill_in(plan, command)
     plan.evidence_files += command.files
     plan.report.notes.append("The stored settings (args, cfg) were dropped, and the command's stand in their place.")
-    history = [*checkpoint.envelope["optimizer_history"][:-1], {**checkpoint.history, **command.class_names}]
-    envelope = {**plan.result.envelope, "args": None, "cfg": command.stored_settings(), "optimizer_history": history}
-    plan.result = dataclasses.replace(plan.result, envelope=envelope, position=checkpoint.saved_position)
+    history = [*checkpoint.trainer_state["optimizer_history"][:-1], {**checkpoint.history, **command.class_names}]
+    envelope = {
+        **plan.result.trainer_state,
+        "args": None,
+        "cfg": command.stored_settings(),
+        "optimizer_history": history,
+    }
+    plan.result = dataclasses.replace(plan.result, trainer_state=envelope, position=checkpoint.saved_position)
     return plan
 
 
@@ -208,14 +217,14 @@ def convert(source: str | Checkpoint, job: Job, revise: Revise | None = None) ->
         uncast,
         None if checked else checkpoint,
     )
-    plan.result.envelope = with_task_dictionaries(plan.result.envelope, plan.vocabularies)
+    plan.result.trainer_state = with_task_dictionaries(plan.result.trainer_state, plan.vocabularies)
     _warn_of_idle_options(plan, job, recast)
-    plan.report.warnings += [problem[0].upper() + problem[1:] for problem in unsafe_settings(plan.result.envelope)]
+    plan.report.warnings += [problem[0].upper() + problem[1:] for problem in unsafe_settings(plan.result.trainer_state)]
     if checkpoint.optimizer is not None:
         named = isinstance(plan.result.optimizer, OptimizerState)
         (plan.report.reset if plan.result.optimizer is None else plan.report.carried).append(
             "optimizer state" + (f" (update {checkpoint.updates})" if named else "")
         )
-    if checkpoint.averages:
-        (plan.report.carried if plan.result.averages else plan.report.reset).append("EMA weights")
+    if checkpoint.ema:
+        (plan.report.carried if plan.result.ema else plan.report.reset).append("EMA weights")
     return plan

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..compat import watch
+from ..compat._fairseq_ckpt_upgrade_startup import watch
 from ..errors import UpgradeError
 from ..options import Options
 

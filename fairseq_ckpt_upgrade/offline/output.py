@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable
 
-from ..checkpoint import Checkpoint
+from ..checkpoint.value import Checkpoint
 from ..errors import UpgradeError
-from ..formats.files import Region
-from ..formats.publish import Advance, Destination, Part, sync, writing
 from ..report import Report, few
+from ..storage.atomic import Advance, Destination, Part, sync, writing
+from ..storage.inputs import Region
 
 
 def launched_rank() -> tuple[int, int]:

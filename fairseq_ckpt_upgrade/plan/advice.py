@@ -7,12 +7,12 @@ import shlex
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..checkpoint.repair import todays_architecture
-from ..checkpoint.tensors import Weights
+from ..catalog.renamed import todays_architecture
 from ..checkpoint.ties import shared_storage
 from ..report import few, fold
+from ..tensors.lazy import Weights
 from . import flags
-from .draft import Draft
+from .request import Draft
 from .target import Target
 
 _LENGTHS = ("max_positions", "max_source_positions", "max_target_positions")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 
-from .. import hooks
-from ..checkpoint import is_bookkeeping
-from ..checkpoint.tensors import Fresh, Weights, concatenate
 from ..checkpoint.ties import shared_storage
+from ..checkpoint.value import is_bookkeeping
 from ..errors import UpgradeError
 from ..report import few
-from .draft import Draft
+from ..rules.index import replace_names
+from ..tensors.lazy import Fresh, Weights, concatenate
+from .request import Draft
 
 # Learned positions start after the padding index.
 POSITION_OFFSET = 2
@@ -28,7 +28,7 @@ def rename(draft: Draft) -> None:
         for name in names:
             changes[name] = {".".join(filter(None, (new, name[len(old) :].lstrip(".")))): draft.weights[name]}
     if changes:
-        draft.weights = hooks.replace(draft.weights, changes, flag)
+        draft.weights = replace_names(draft.weights, changes, flag)
         draft.report.rules[flag] = list(changes)
 
 
@@ -73,7 +73,7 @@ def keep_layers(draft: Draft) -> None:
             else {}
             for name, match in matches.items()
         }
-        draft.weights = hooks.replace(draft.weights, changes, flag)
+        draft.weights = replace_names(draft.weights, changes, flag)
         draft.report.rules[f"{flag} {','.join(map(str, kept))}"] = list(changes)
 
 

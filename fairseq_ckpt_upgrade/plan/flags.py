@@ -6,14 +6,14 @@ import re
 import shlex
 from typing import Any, Dict, Mapping
 
-from ..checkpoint import is_bookkeeping
-from ..checkpoint.duplicates import copied_from
-from ..checkpoint.evaluated import is_safe
-from ..checkpoint.repair import todays_architecture, todays_task
+from ..catalog import tasks
+from ..catalog.duplicates import copied_from
+from ..catalog.evaluated import is_safe
+from ..catalog.renamed import todays_architecture, todays_task
 from ..checkpoint.symbols import Vocabulary
+from ..checkpoint.value import is_bookkeeping
 from ..errors import printable
 from ..report import fold
-from ..vocabulary import tasks
 from .edits import POSITION_OFFSET
 
 # By setting name. True is a flag without a value, and False is its absence.

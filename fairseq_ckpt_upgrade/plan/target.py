@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple
 
-from ..checkpoint import CRITERION_PREFIX
+from ..checkpoint.flat_layout import Layout, Member, ParameterBlock
 from ..checkpoint.symbols import Vocabulary
-from ..checkpoint.tensors import LazyTensor, Source, Weights
-from ..layout import Holder, Layout, Member
+from ..checkpoint.value import CRITERION_PREFIX
+from ..tensors.lazy import LazyTensor, Source, Weights
 
 
 class Spec(NamedTuple):
@@ -42,7 +42,7 @@ class OptimizerTarget:
     # Whether it keeps its moments in float16, with scales.
     scaled: bool = False
     # The optimizer's own parameters, where it exists already.
-    holders: list[Holder] | None = None
+    blocks: list[ParameterBlock] | None = None
 
 
 @dataclass
@@ -66,23 +66,23 @@ class Target:
     def first_name(self, name: str) -> str:
         return self.ties.get(name, name)
 
-    def optimizer_holders(self) -> list[Holder]:
+    def optimizer_blocks(self) -> list[ParameterBlock]:
         """The optimizer's parameters as `Trainer` lists them: the model's trainable ones, then the criterion's."""
-        if self.optimizer and self.optimizer.holders is not None:
-            return self.optimizer.holders
+        if self.optimizer and self.optimizer.blocks is not None:
+            return self.optimizer.blocks
         criterion = [
             Member(CRITERION_PREFIX + name, spec.shape) for name, spec in self.criterion.items() if spec.trainable
         ]
         if self.layout is not None:
             trainable = [
-                holder
-                for holder in self.layout.in_optimizer_order(self.tensors)
-                if self.tensors[holder.members[0].name].trainable
+                block
+                for block in self.layout.in_optimizer_order(self.tensors)
+                if self.tensors[block.members[0].name].trainable
             ]
-            return trainable + [Holder.single(*member) for member in criterion]
+            return trainable + [ParameterBlock.single(*member) for member in criterion]
         members = [
             Member(name, spec.shape) for name, spec in self.tensors.items() if spec.trainable and name not in self.ties
         ]
         if self.optimizer and self.optimizer.flat:
-            return [Holder("the flat float32 parameter", (*members, *criterion), flattened=True)]
-        return [Holder.single(*member) for member in members + criterion]
+            return [ParameterBlock("the flat float32 parameter", (*members, *criterion), flattened=True)]
+        return [ParameterBlock.single(*member) for member in members + criterion]

@@ -11,20 +11,20 @@ from typing import Any
 import torch
 from fairseq import checkpoint_utils, tasks
 
-from ..checkpoint import Checkpoint
-from ..checkpoint.evaluated import is_safe, unsafe_settings
-from ..checkpoint.repair import renamed_settings
+from ..catalog.evaluated import is_safe, unsafe_settings
+from ..catalog.renamed import renamed_settings
+from ..checkpoint.as_loaded import as_loaded
 from ..checkpoint.settings import read_settings, with_settings
+from ..checkpoint.value import Checkpoint
 from ..compat.patching import Overlay, Patch, swapped, wrap
 from ..errors import UpgradeError
-from ..formats import exists, is_torch_file, read_checkpoint
-from ..formats.fairseq_files import single_file
-from ..formats.files import close_all
-from ..formats.torch_reader import read_torch_file
-from ..hooks.torch_adapter import as_loaded
-from ..live import load_weights
+from ..formats.fairseq_file.writer import single_file
+from ..formats.torch_file.reader import read_torch_file
+from ..live.load_into import load_weights
+from ..opening import exists, is_torch_file, read_checkpoint
 from ..options import Options
-from .commands import decoding_options, settings_of
+from ..storage.inputs import close_all
+from .options import decoding_options, settings_of
 from .remote import local_path
 from .stored_settings import complete_task_settings, predated_switches, repairs
 from .training import forget_layers_to_keep
@@ -74,7 +74,7 @@ def lenient(options: Options) -> Options:
 
 
 def _build(checkpoint: Checkpoint, overrides: dict[str, Any], task: Any) -> tuple[Any, Any, Any]:
-    if checkpoint.envelope.get("args") is None and checkpoint.envelope.get("cfg") is None:
+    if checkpoint.trainer_state.get("args") is None and checkpoint.trainer_state.get("cfg") is None:
         raise UpgradeError(
             "it stores no settings to build a model from. Run `upgrade` with the training command.",
             path=checkpoint.path,
@@ -85,7 +85,9 @@ def _build(checkpoint: Checkpoint, overrides: dict[str, Any], task: Any) -> tupl
         for key, value in changes.items()
     ]
     changes.update(predated_switches(checkpoint))
-    envelope = _loaded(with_settings({**checkpoint.envelope, "criterion": None}, changes), overrides, checkpoint.path)
+    envelope = _loaded(
+        with_settings({**checkpoint.trainer_state, "criterion": None}, changes), overrides, checkpoint.path
+    )
     state = checkpoint_utils.load_checkpoint_to_cpu(_Opened(envelope), overrides)
     cfg = state["cfg"]
     if task is None:

@@ -11,16 +11,16 @@ from fairseq import checkpoint_utils
 from fairseq.models import FairseqDecoder, FairseqEncoder
 from torch import nn
 
-from ..checkpoint import Checkpoint
+from ..checkpoint.as_loaded import as_loaded
+from ..checkpoint.value import Checkpoint
 from ..compat.patching import Overlay, Patch, assign, wrap
 from ..errors import UpgradeError
-from ..formats import read_checkpoint
-from ..formats.fairseq_files import single_file
-from ..hooks.torch_adapter import as_loaded
-from ..live import load_weights
+from ..formats.fairseq_file.writer import single_file
+from ..live.load_into import load_weights
+from ..opening import read_checkpoint
 from ..options import Options
-from .commands import decoding_options
 from .decoding import lenient, read_whole
+from .options import decoding_options
 from .remote import local_path
 
 
@@ -43,9 +43,9 @@ def _load_components() -> None:
 
 def _ema_as_model(path: str) -> Checkpoint:
     checkpoint = read_checkpoint(local_path(os.fspath(path)))
-    if "ema" not in checkpoint.averages:
+    if "ema" not in checkpoint.ema:
         raise UpgradeError("it has no EMA weights. Name a checkpoint that was trained with --store-ema.", path=path)
-    weights = checkpoint.averages["ema"]
+    weights = checkpoint.ema["ema"]
     ties = {alias: name for alias, name in checkpoint.ties.items() if alias in weights and name in weights}
     record = checkpoint.provenance and dataclasses.replace(checkpoint.provenance, seals={})  # they are the model's
     return dataclasses.replace(checkpoint, weights=weights, ties=ties, provenance=record, optimizer=None, layout=None)

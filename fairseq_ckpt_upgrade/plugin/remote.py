@@ -11,7 +11,7 @@ import tempfile
 
 from fairseq.file_io import PathManager
 
-from ..formats.shards import shard_path
+from ..formats.fairseq_file.shards import shard_path
 
 
 def _fetch(path: str) -> str:

@@ -11,12 +11,12 @@ from fairseq.trainer import Trainer
 
 from ..compat.patching import Overlay, Patch, wrap
 from ..errors import UpgradeError
-from ..formats import exists, read_checkpoint
-from ..formats.shards import Disk, ranks_among, set_name, shard_path
+from ..formats.fairseq_file.shards import Disk, ranks_among, set_name, shard_path
 from ..live.transfer import Transfer
+from ..opening import exists, read_checkpoint
 from .remote import local_path
 from .saving import is_staged
-from .target import cluster_of, left_to_fairseq
+from .trainer_target import cluster_of, left_to_fairseq
 from .training import Choice, ChosenPath
 
 _LAST = "checkpoint_last.pt"

@@ -17,18 +17,17 @@ from fairseq.file_io import PathManager
 from fairseq.trainer import Trainer
 
 from .. import __version__
-from ..checkpoint import Checkpoint, provenance, seal
-from ..checkpoint.provenance import Provenance
+from ..catalog import matrices
+from ..checkpoint import seal
+from ..checkpoint.record import PLACEMENT_KEY, RECORD_KEY, RUN_PREFIX, Placement, Provenance
+from ..checkpoint.value import Checkpoint
 from ..compat.patching import Overlay, Patch, swapped, wrap
-from ..formats import placement
-from ..formats.placement import Placement
-from ..formats.publish import sync, writing
 from ..live.cluster import Cluster
 from ..live.model import LiveModel
 from ..plan.target import Target
 from ..report import Report
-from ..vocabulary import matrices
-from .target import cluster_of, left_to_fairseq, training_target
+from ..storage.atomic import sync, writing
+from .trainer_target import cluster_of, left_to_fairseq, training_target
 
 
 @dataclass
@@ -77,13 +76,13 @@ def _seals(target: Target, model: LiveModel, saved: Mapping[str, Any] | None) ->
 def _record(trainer: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
     ranks, run, model = trainer.data_parallel_world_size, _runs.get(trainer, _Run()), LiveModel(trainer.get_model())
     target = training_target(trainer.cfg, trainer.task, model, trainer.get_criterion(), ranks)
-    origin = f"{provenance.RUN_PREFIX}{run.name}-{trainer.get_num_updates()}"
+    origin = f"{RUN_PREFIX}{run.name}-{trainer.get_num_updates()}"
     shard = (trainer.data_parallel_rank, ranks) if _saves_shards(trainer) else None
     record = Provenance(__version__, origin, run.rules, target.vocabularies, target.ties)
     record.seals = _seals(target, model, None if shard else saved)
     return {
-        provenance.KEY: record.to_data(with_symbols=not shard or shard[0] == 0),
-        placement.KEY: Placement(shard, target.optimizer_holders()).to_data(),
+        RECORD_KEY: record.to_data(with_symbols=not shard or shard[0] == 0),
+        PLACEMENT_KEY: Placement(shard, target.optimizer_blocks()).to_data(),
     }
 
 

@@ -12,10 +12,10 @@ from fairseq.registry import REGISTRIES
 from fairseq.tasks import TASK_REGISTRY
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 
-from ..checkpoint import Checkpoint
-from ..checkpoint.repair import PATH_SETTINGS, settings_to_repair
+from ..catalog.renamed import PATH_SETTINGS, settings_to_repair
+from ..catalog.tasks import listed, without_blocks
+from ..checkpoint.value import Checkpoint
 from ..errors import UpgradeError
-from ..vocabulary.tasks import listed, without_blocks
 
 
 def _moved_paths(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,7 +77,7 @@ def repairs(checkpoint: Checkpoint, overrides: Mapping[str, Any], task: Any) -> 
         if (
             isinstance(settings.get(key), str)
             and settings[key] not in REGISTRIES[key]["registry"]
-            and checkpoint.envelope.get("args")
+            and checkpoint.trainer_state.get("args")
         ):
             changes[key] = fallback
     if task is None:

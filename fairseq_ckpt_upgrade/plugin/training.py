@@ -10,23 +10,24 @@ from typing import Any
 from fairseq.logging import meters, metrics
 from fairseq.trainer import Trainer
 
-from ..checkpoint import Checkpoint, OptimizerState, UnnamedState
+from ..checkpoint.as_loaded import as_loaded
+from ..checkpoint.moments import whole_entries
+from ..checkpoint.value import Checkpoint, OptimizerState, UnnamedState
 from ..compat.patching import Patch, wrap
 from ..errors import UpgradeError
-from ..formats import exists
-from ..formats.optimizer_state import whole_entries, write_optimizer
-from ..hooks.torch_adapter import as_loaded
+from ..formats.fairseq_file.optimizer_state import write_optimizer
 from ..live.loading import Loading, logger
 from ..live.model import LiveModel
 from ..live.optimizer import restore
 from ..live.slots import Copy, Slot
 from ..live.transfer import Transfer
+from ..opening import exists
 from ..options import Options
-from ..plan.draft import Request
+from ..plan.request import Request
 from . import saving
-from .commands import training_options
+from .options import training_options
 from .remote import local_path
-from .target import cluster_of, language_lists, left_to_fairseq, training_target
+from .trainer_target import cluster_of, language_lists, left_to_fairseq, training_target
 
 
 @dataclass
@@ -77,9 +78,9 @@ def _restore_optimizer(trainer: Any, loading: Loading, state: OptimizerState | U
         optimizer.load_state_dict(as_loaded(loading.materialised(write_optimizer(state, whole_entries(state)))))
         return
     parameters = [parameter for group in optimizer.optimizer.param_groups for parameter in group["params"]]
-    homes = [loading.model.slots.get(holder.key) or Slot(holder, None) for holder in state.holders or ()]
-    slots = [Slot(home.holder, parameter, home.rank, home.world_size) for home, parameter in zip(homes, parameters)]
-    if len(homes) != len(parameters) or any(slot.tensor.shape != slot.holder.shape(slot.world_size) for slot in slots):
+    homes = [loading.model.slots.get(block.key) or Slot(block, None) for block in state.blocks or ()]
+    slots = [Slot(home.block, parameter, home.rank, home.world_size) for home, parameter in zip(homes, parameters)]
+    if len(homes) != len(parameters) or any(slot.tensor.shape != slot.block.shape(slot.world_size) for slot in slots):
         raise UpgradeError(
             "this optimizer arranges its parameters in a way that we don't know. Pass --reset-optimizer."
         )
@@ -91,10 +92,10 @@ def _restore_optimizer(trainer: Any, loading: Loading, state: OptimizerState | U
         optimizer.initial_state = optimizer.state_dict()
 
 
-def _restore_averages(trainer: Any, loading: Loading) -> None:
+def _restore_ema(trainer: Any, loading: Loading) -> None:
     """Without stored ones, the averages start as a copy of the loaded model."""
     trainer._ema = None
-    averages = loading.result.averages
+    averages = loading.result.ema
     (loading.report.carried if averages else loading.report.reset).append("EMA weights")
     if not averages:
         return
@@ -106,7 +107,7 @@ def _restore_averages(trainer: Any, loading: Loading) -> None:
         if key in precise and precise[key].shape == tensor.shape:
             copies.append(Copy(key, precise[key], tensor))
         elif home := model.slots.get(key):
-            copies += Slot(home.holder, tensor, home.rank, home.world_size).copies(precise)
+            copies += Slot(home.block, tensor, home.rank, home.world_size).copies(precise)
     loading.transfer.fill(copies)
 
 
@@ -131,7 +132,7 @@ def _restore_progress(trainer: Any, loading: Loading, choice: Choice, overrides:
         (report.carried if carried else report.reset).append(what + (f" ({detail})" if carried and detail else ""))
 
     stored = as_loaded(
-        loading.materialised({key: result.envelope.get(key) for key in ("optimizer_history", "extra_state")})
+        loading.materialised({key: result.trainer_state.get(key) for key in ("optimizer_history", "extra_state")})
     )
     trainer._optim_history = stored["optimizer_history"]
     resumes = result.optimizer is not None
@@ -185,7 +186,7 @@ def _load(trainer: Any, choice: Choice, overrides: Any) -> dict[str, Any]:
             "finetune" if choice.reset_optimizer else "resume",
             target,
             keep_optimizer=not choice.reset_optimizer,
-            keep_averages=cfg.ema.store_ema,
+            keep_ema=cfg.ema.store_ema,
             own_save=own,
             target_lists=language_lists(target),
         )
@@ -194,14 +195,14 @@ def _load(trainer: Any, choice: Choice, overrides: Any) -> dict[str, Any]:
     loading.plan(choice.path, prepare)
     loading.report.warnings[:0] = choice.warnings
     loading.fill_model()
-    loading.fill(LiveModel(criterion), loading.result.envelope.get("criterion") or {})
+    loading.fill(LiveModel(criterion), loading.result.trainer_state.get("criterion") or {})
     forget_layers_to_keep(cfg.model)
     if not trainer.is_fsdp:  # there it would gather every unit. The first step tells the model anyway
         trainer.get_model().set_num_updates(loading.result.updates)
     trainer._optimizer = trainer._lr_scheduler = None  # --fp16 copies the weights when it builds its optimizer
     extra = _restore_progress(trainer, loading, choice, overrides)
     if cfg.ema.store_ema:
-        _restore_averages(trainer, loading)
+        _restore_ema(trainer, loading)
     saving.note_rules(trainer, loading.result, loading.finish())
     logger.info(
         "Loaded checkpoint %s (epoch %s @ %s updates)",

@@ -8,22 +8,24 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..checkpoint import Checkpoint, seal
-from ..checkpoint.provenance import KEY
+from ..catalog import matrices, tasks
+from ..catalog.published import PUBLISHED, published_by_name, recognise_published
+from ..checkpoint import seal
+from ..checkpoint.record import RECORD_KEY
 from ..checkpoint.symbols import MASK, SPECIALS, Vocabulary, todays_codes
-from ..checkpoint.tensors import Weights
+from ..checkpoint.value import Checkpoint
 from ..errors import UpgradeError
 from ..options import Options
 from ..report import few
-from . import families, matrices, tasks
-from .sources import Surroundings, recorded_by_task
+from ..tensors.lazy import Weights
+from .nearby_files import Surroundings, recorded_by_task
 from .text_files import parse_languages, read_dictionary, read_languages
 
 _ANY_TAIL: tuple[tuple[str, ...], ...] = ((), (MASK,))
 
 
 @dataclass
-class Established:
+class Evidence:
     vocabulary: Vocabulary
     evidence: list[str]
     warnings: list[str] = field(default_factory=list)
@@ -77,11 +79,11 @@ class Inquiry:
         self.settings = checkpoint.settings
         self.around = Surroundings(checkpoint, side, target_lists)
         self.appended = tasks.appended_by(self.settings)
-        self.family = families.recognise(self.settings, weights, rows)
+        self.family = recognise_published(self.settings, weights, rows)
         self._read: list[str] = []
         self.warnings: list[str] = []
 
-    def establish(self) -> Established:
+    def establish(self) -> Evidence:
         """Raises UpgradeError, naming the option that would settle it."""
         found = self._from_record() or self._from_parts()
         found.warnings += self.warnings
@@ -124,7 +126,7 @@ class Inquiry:
                 self.warnings.append(f"Not used as evidence: {error}")
         return found
 
-    def _from_record(self) -> Established | None:
+    def _from_record(self) -> Evidence | None:
         recorded = self.checkpoint.provenance.vocabularies.get(self.side) if self.checkpoint.provenance else None
         if recorded is None and (symbols := recorded_by_task(self.checkpoint, self.side)):
             recorded = Vocabulary.of_symbols(symbols)
@@ -144,12 +146,12 @@ class Inquiry:
         if recorded.words is not None and not (given and self.checkpoint.form == "transformers"):
             if given and not _same_words(given.vocabulary, recorded):
                 raise self._contradiction("from_dict", f"{recorded.word_count} other words")
-            return Established(recorded, ["symbols recorded in the file"], dictionary=given.path if given else None)
+            return Evidence(recorded, ["symbols recorded in the file"], dictionary=given.path if given else None)
         label = "languages: recorded in the file"
         for words in self._dictionaries:
             if words.vocabulary.word_count == recorded.word_count:
                 whole = dataclasses.replace(recorded, words=words.vocabulary.words)
-                return Established(whole, [f"words: {words.label}", label], dictionary=words.path)
+                return Evidence(whole, [f"words: {words.label}", label], dictionary=words.path)
         if given:
             raise self._contradiction("from_dict", f"{recorded.word_count} word rows")
         return self._with_assumed_words(recorded, label)
@@ -179,13 +181,13 @@ class Inquiry:
             return seal.holds(self._sealed[0], self.weights[self._sealed[1]])
         return True
 
-    def _past_record(self, recorded: Vocabulary) -> Established:
+    def _past_record(self, recorded: Vocabulary) -> Evidence:
         """The rows may have been reordered, or only given other values. So only the user can overrule the record."""
         edited = "a script has changed the file since its symbols were recorded"
         self.warnings.append(f"The record of symbols was not used: {edited}.")
         wanted, options = self.target, self.options
         if wanted == recorded and not self._contested(recorded):  # as stock fairseq loads it
-            return Established(recorded, ["symbols: assumed to be this run's, which the file records too"])
+            return Evidence(recorded, ["symbols: assumed to be this run's, which the file records too"])
         found = self._from_parts()
         known = found.vocabulary
         agreed = [recorded, *([wanted] if wanted and known.words else [])]
@@ -203,7 +205,7 @@ class Inquiry:
         return found
 
     def _contradiction(self, option: str, recorded: str) -> UpgradeError:
-        unproven = f" If a script has moved its rows since, delete its key {KEY} instead."
+        unproven = f" If a script has moved its rows since, delete its key {RECORD_KEY} instead."
         return UpgradeError(
             f"{self.options.flag(option)} contradicts the file, which records {recorded}. Leave the option out."
             + unproven * (self._sealed is None and self.checkpoint.saved_by_a_run)
@@ -219,7 +221,7 @@ class Inquiry:
         tails = ((family_tail,) if family_tail is not None else ()) + ((appended.tail,) if appended else _ANY_TAIL)
         tails = tuple(dict.fromkeys(tails))
         if self._given_codes is not None:
-            named = families.by_name(self.options.from_langs or "")
+            named = published_by_name(self.options.from_langs or "")
             # A task that appends <mask> rules out that the last row is one more language.
             loose = () if appended and appended.has_languages and appended.tail else _ANY_TAIL
             of_family = named.tails if named else ()
@@ -273,7 +275,7 @@ class Inquiry:
         known = self.appended if self.appended and self.appended.has_languages else self.family
         return tuple(((known and known.spelling) or "[{}]").format(code) for code in codes)
 
-    def _from_parts(self) -> Established:
+    def _from_parts(self) -> Evidence:
         endings = list(self._endings())
         for ending in endings:
             for words in self._dictionaries:
@@ -284,12 +286,10 @@ class Inquiry:
                     if len(whole) == self.rows and (ending.codes or self._no_language_hides(base, tail)):
                         self._check_against_stored(ending)
                         label = "in that dictionary" if base.languages and not added else ending.label
-                        return Established(
-                            whole, [f"words: {words.label}", f"languages: {label}"], dictionary=words.path
-                        )
+                        return Evidence(whole, [f"words: {words.label}", f"languages: {label}"], dictionary=words.path)
         for words in self._dictionaries:
             if len(words.vocabulary) == self.rows and self._given_codes is None:
-                return Established(words.vocabulary, [f"words and languages: {words.label}"], dictionary=words.path)
+                return Evidence(words.vocabulary, [f"words and languages: {words.label}"], dictionary=words.path)
         if self._given_words:
             raise self._unexplained(endings, self._given_words)
         self.warnings += [
@@ -346,7 +346,7 @@ class Inquiry:
         other_family = self.family is not None and self.family.word_count != word_count
         return bool(self._dictionaries or other_family or (stored and len(stored) != len(self._given_codes)))
 
-    def _with_assumed_words(self, vocabulary: Vocabulary, label: str) -> Established:
+    def _with_assumed_words(self, vocabulary: Vocabulary, label: str) -> Evidence:
         target = self.target
         if target is not None and target.word_count != vocabulary.word_count:
             raise self._unequal_words(vocabulary.word_count)
@@ -359,7 +359,7 @@ class Inquiry:
         words = (
             "assumed to be the same, since their number is" if target is not None else "unknown, only their number is"
         )
-        return Established(vocabulary, [f"words: {words} ({vocabulary.word_count})", label])
+        return Evidence(vocabulary, [f"words: {words} ({vocabulary.word_count})", label])
 
     def _check_against_stored(self, ending: _Ending) -> None:
         stored = tasks.with_blocks(tasks.listed(self.settings.get("langs")), self.settings)
@@ -384,7 +384,7 @@ class Inquiry:
             known_words = words.vocabulary if words else self.target
             if known_words is not None and self.rows < known_words.word_count and not words:
                 return self._unequal_words(self.rows)
-            names = ", ".join(family.name for family in families.FAMILIES if family.languages)
+            names = ", ".join(family.name for family in PUBLISHED if family.languages)
             also = "" if words else f" If its words aren't those of the new dictionary, pass {from_dict} FILE too."
             return UpgradeError(
                 f"nothing establishes which languages, if any, are among the file's {self.rows} rows, and a count "

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ..catalog.published import PUBLISHED, published_by_name
 from ..checkpoint.symbols import SPECIALS, language_code
 from ..errors import UpgradeError
-from .families import FAMILIES, by_name
 
 _OVERWRITE = " #fairseq:overwrite"
 
@@ -102,10 +102,10 @@ def parse_languages(value: str, flag: str) -> list[str]:
     """A file, a family's name, or comma-separated codes."""
     if os.path.isfile(value):
         return read_languages(value)
-    if family := by_name(value):
+    if family := published_by_name(value):
         return list(family.languages)
     if "," not in value and ("/" in value or value.endswith(".txt")):
-        names = ", ".join(family.name for family in FAMILIES if family.languages)
+        names = ", ".join(family.name for family in PUBLISHED if family.languages)
         raise UpgradeError(f"{flag} {value}: no such file. Give a file, comma-separated codes, or one of {names}.")
     return _codes([(0, value)], flag)
 

@@ -1,0 +1,1 @@
+"""A transformers folder, both ways."""

@@ -1,0 +1,1 @@
+"""Facts about fairseq's models and tasks, as data."""

@@ -1,0 +1,126 @@
+"""The value that flows through the engine, whatever form it was read from or is written to."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, Callable
+
+from ..tensors.lazy import Weights
+from .flat_layout import Layout, ParameterBlock
+from .record import RUN_PREFIX, Provenance
+from .settings import read_settings
+
+# The criterion's parameters share the optimizer with the model's.
+CRITERION_PREFIX = "criterion:"
+# Where the trainer's state keeps the state dict's `_metadata`, by which modules tell their old forms.
+MODULE_VERSIONS = "model._metadata"
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Buffers that steer loading or carry a dtype, and hold nothing learned."""
+    return name.rpartition(".")[2] in ("version", "_float_tensor")
+
+
+@dataclass
+class OptimizerState:
+    """State by parameter name. A tied parameter has its entry under one of its names."""
+
+    entries: dict[str, dict[str, Any]]
+    # The parameter group, less its list of parameters: learning rate, betas and so on.
+    group: dict[str, Any]
+    # What stands beside `state` and `param_groups`, such as `loss_scale`.
+    extras: dict[str, Any]
+    # The optimizer's own parameters in its order, or None where only a model could tell.
+    blocks: list[ParameterBlock] | None
+
+
+@dataclass
+class UnnamedState:
+    """Optimizer state that the file alone can't assign to parameters."""
+
+    reason: str
+    stored: Any = None
+    # Tries again, given the file's tensors that the optimizer did not have. Raises UpgradeError.
+    retry: Callable[[Collection[str]], OptimizerState] | None = None
+
+
+@dataclass
+class Checkpoint:
+    path: str
+    form: str
+    weights: Weights
+    # Alias to first name.
+    ties: dict[str, str] = field(default_factory=dict)
+    # All else in fairseq's dictionary: `args` or `cfg`, `criterion`, `optimizer_history`, `extra_state`.
+    trainer_state: dict[str, Any] = field(default_factory=dict)
+    optimizer: OptimizerState | UnnamedState | None = None
+    # EMA weights, by their key in `extra_state`.
+    ema: dict[str, Weights] = field(default_factory=dict)
+    # Entries of the state dict that aren't tensors.
+    attachments: dict[str, Any] = field(default_factory=dict)
+    layout: Layout | None = None
+    shard_count: int | None = None
+    provenance: Provenance | None = None
+    # Whether a script has saved it again since our tool wrote it.
+    saved_again: bool = False
+    # The rank count and each rank's batches when the run saved, where resharding has rounded them since.
+    position: tuple[int, int] | None = None
+    # The open files behind the tensors, and what the reader has to say about them.
+    files: list[Any] = field(default_factory=list)
+    # The other files that were read for it: an index, a configuration, a tokenizer.
+    companions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        return read_settings(self.trainer_state)
+
+    @property
+    def history(self) -> dict[str, Any]:
+        """The last entry of `optimizer_history`."""
+        return (self.trainer_state.get("optimizer_history") or [{}])[-1]
+
+    @property
+    def extra_state(self) -> dict[str, Any]:
+        return self.trainer_state.get("extra_state") or {}
+
+    @property
+    def updates(self) -> int:
+        return int(self.history.get("num_updates") or 0)
+
+    @property
+    def saved_by_a_run(self) -> bool:
+        """Under the plugin."""
+        return self.provenance is not None and self.provenance.origin.startswith(RUN_PREFIX)
+
+    @property
+    def trained_on(self) -> int:
+        """The rank count that the stored position in the data is counted for."""
+        stored = self.settings.get("distributed_world_size")
+        return self.shard_count or (stored if isinstance(stored, int) and stored > 0 else 1)
+
+    @property
+    def saved_position(self) -> tuple[int, int]:
+        stored = self.extra_state.get("train_iterator", {}).get("iterations_in_epoch", 0)
+        ranks, batches = self.position or (self.trained_on, stored)
+        # A script may have moved the stored position since ours was recorded.
+        return (
+            (ranks, batches) if stored in (batches, ranks * batches // self.trained_on) else (self.trained_on, stored)
+        )
+
+    def iterator_for(self, world_size: int) -> dict[str, Any]:
+        """`train_iterator` counts each rank's batches. Rounding down repeats a few batches, and skips none."""
+        stored = self.extra_state.get("train_iterator") or {"epoch": 1}
+        ranks, batches = self.saved_position
+        return {**stored, "iterations_in_epoch": ranks * batches // world_size} if batches else stored
+
+    @property
+    def optimizer_kind(self) -> str | None:
+        """As `--optimizer` names it. Under `--fp16` the history names only the wrapper."""
+        name = str(self.history.get("optimizer_name") or "")
+        from_class = None if not name or name.endswith("Optimizer") else name.replace("Fairseq", "").lower()
+        stored = self.settings.get("optimizer")
+        return stored if isinstance(stored, str) else from_class

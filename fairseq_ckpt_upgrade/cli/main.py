@@ -1,0 +1,121 @@
+"""`fairseq-ckpt-upgrade`: arguments in, text out. Each job is imported only when it runs, so that help is instant."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ..errors import UpgradeError, printable
+from ..options import given_in
+from . import printing
+from .arguments import TAKES_COMMAND, build_parser
+
+if TYPE_CHECKING:
+    from ..offline.job import Job
+    from ..offline.output import Output
+
+_DIFFERENT, _REFUSED, _INTERRUPTED = 1, 2, 130
+
+
+def _inspect(arguments: argparse.Namespace, job: Job) -> int:
+    from ..offline.commands.inspect import describe
+
+    found = describe(arguments.checkpoints[0], job.options)
+    if arguments.flags and (found["obstacles"] or found["flags_unknown"]):
+        raise UpgradeError(*found["obstacles"] or [found["flags_unknown"]], path=found["path"])
+    for warning in found["warnings"] if arguments.flags else ():
+        print(f"fairseq-ckpt-upgrade: WARNING: {printable(warning)}", file=sys.stderr)
+    print(
+        json.dumps(found, indent=2)
+        if arguments.json
+        else found["flags"]
+        if arguments.flags
+        else printing.description(found)
+    )
+    return 0
+
+
+def _diff(arguments: argparse.Namespace, job: Job) -> int:
+    from ..offline.commands.diff import diff
+
+    found = diff(arguments.checkpoints[0], arguments.checkpoints[1], job)
+    print(printing.differences(found))
+    return _DIFFERENT if found else 0
+
+
+def _verify(arguments: argparse.Namespace, job: Job) -> int:
+    from ..offline.commands.verify import tensors_of, verify
+    from ..opening import read_checkpoint
+
+    checkpoint = read_checkpoint(arguments.checkpoints[0])
+    with printing.progress(sum(tensor.nbytes for tensor in tensors_of(checkpoint).values())) as advance:
+        checked = verify(checkpoint, advance)
+    print("\n  ".join(map(printable, [f"{checkpoint.path} is sound", *checked])))
+    return 0
+
+
+def _planned(arguments: argparse.Namespace, job: Job) -> Output:
+    from ..offline.commands import average, corpus, export, upgrade
+
+    name, paths, output = arguments.name, arguments.checkpoints, arguments.output
+    if name == "average":
+        return average.average(average.inputs(paths, arguments.last), output, job)
+    if name == "export":
+        return export.export(paths[0], output, job, arguments.to, arguments.sentencepiece_model)
+    if name == "extend" and (arguments.words is not None or arguments.sentencepiece is not None):
+        if arguments.words is None or arguments.sentencepiece is None:
+            raise UpgradeError("--words and --sentencepiece go together: the tokenizer must emit the new words.")
+        return corpus.extend_with_words(paths[0], output, job, arguments.words, arguments.sentencepiece)
+    if name in ("prune", "extend"):
+        return (corpus.prune if name == "prune" else corpus.extend)(paths[0], output, job, arguments.corpus)
+    return upgrade.upgrade(paths[0], output, job)
+
+
+def _write(arguments: argparse.Namespace, job: Job) -> int:
+    from ..offline.output import launched_rank
+
+    output, (rank, ranks) = _planned(arguments, job), launched_rank()
+    output.check(job.options.report, arguments.dry_run)
+    if not arguments.dry_run:
+        with printing.progress(output.nbytes // ranks, shown=rank == 0) as advance:
+            output.write(advance)
+    if rank == 0:
+        output.write_report(job.options.report)
+        shards = f" as {job.world_size} shards" if job.world_size else ""
+        done = "would write" if arguments.dry_run else "wrote"
+        print(f"{output.report}\n{done} {printable(arguments.output)}{shards} ({printing.size(output.nbytes)})")
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    cut = words.index("--") if "--" in words and words[0] in TAKES_COMMAND else len(words)
+    arguments = build_parser().parse_args(words[:cut])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    from ..offline.job import Job, import_user_dir
+
+    given = vars(arguments)
+    keys = ("force", "dtype", "weights_only", "world_size", "to_dict", "to_langs", "user_dir")
+    job = Job(given_in(given), command=words[cut + 1 :], **{key: given[key] for key in keys if key in given})
+    try:
+        if given.get("user_dir"):
+            import_user_dir(arguments.user_dir)
+            job.command = job.command and [*job.command, "--user-dir", arguments.user_dir]
+        status = {"inspect": _inspect, "diff": _diff, "verify": _verify}.get(arguments.name, _write)(arguments, job)
+        sys.stdout.flush()
+    except UpgradeError as error:
+        print(f"fairseq-ckpt-upgrade: {error}", file=sys.stderr)
+        return _REFUSED
+    except KeyboardInterrupt:
+        print("fairseq-ckpt-upgrade: interrupted.", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _REFUSED
+    return status

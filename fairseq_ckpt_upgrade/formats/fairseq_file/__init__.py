@@ -1,0 +1,1 @@
+"""fairseq's dictionary, in one file or in shards."""

@@ -1,0 +1,291 @@
+"""A set of `-shardN.pt` files, checked and read as one `Checkpoint`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...catalog.matrices import omitted_aliases
+from ...checkpoint import seal
+from ...checkpoint.flat_layout import Layout, padding
+from ...checkpoint.record import RECORD_KEY, Placement, read_seals
+from ...checkpoint.settings import read_settings
+from ...checkpoint.ties import regrouped, shared_storage
+from ...checkpoint.value import Checkpoint
+from ...errors import UpgradeError
+from ...report import few
+from ...storage import limits
+from ...storage.inputs import blaming
+from ...tensors.lazy import LazyTensor, Weights, concatenate
+from ..torch_file.reader import TorchFile, read_torch_file
+from .fsdp_metadata import read_layout, read_paddings, stored_key
+from .optimizer_state import read_optimizer
+from .reader import EMA_KEYS, tensors_in, todays_state, without_weights
+
+_SHARD_NAME = re.compile(r"(.*)-shard(0|[1-9][0-9]*)(\.[^./]*)?", re.DOTALL)
+# Settings that tell two runs of one model apart, and that every rank of a run has in common.
+_RUN_SETTINGS = ("seed", "save_dir", "data", "lr", "max_tokens", "batch_size", "dropout", "distributed_world_size")
+
+
+class Disk:
+    """Where files are looked for. In a job, other ranks may see files that this one doesn't."""
+
+    def names_in(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(folder or ".")
+        except OSError:
+            return []
+
+    def read(self, path: str) -> TorchFile:
+        return read_torch_file(path)
+
+
+class IncompleteSet(UpgradeError):
+    """Shards are missing, or don't belong together. `first` is what the first shard says without the others."""
+
+    first: Checkpoint | None = None
+
+
+def set_name(path: str) -> str:
+    match = _SHARD_NAME.fullmatch(path)
+    return match[1] + (match[3] or "") if match else path
+
+
+def shard_path(path: str, rank: int) -> str:
+    stem, suffix = os.path.splitext(path)
+    return f"{stem}-shard{rank}{suffix}"
+
+
+def ranks_among(path: str, names: Sequence[str]) -> list[int]:
+    """The shards of the set `path` that are among a folder's names."""
+    matches = filter(None, map(_SHARD_NAME.fullmatch, names))
+    return sorted(int(match[2]) for match in matches if set_name(match[0]) == os.path.basename(path))
+
+
+def is_shard(path: str, state: dict[str, Any]) -> bool:
+    """Unsharded FSDP saves have the metadata too, so the keys and lengths decide."""
+    model = tensors_in(state["model"])
+    if any(name.rpartition(".")[2].startswith("flat_param") for name in model):
+        if "shard_metadata" in state:
+            raise UpgradeError("it is one part of a model-parallel metaseq model, which we don't join. Use metaseq.")
+        if "fsdp_metadata" not in state:
+            raise UpgradeError(
+                "it holds flat FSDP parameters but no fsdp_metadata, so nothing says what they contain. "
+                "Load it with the fairseq that wrote it, and save it again without --use-sharded-state."
+            )
+        return True
+    if "fsdp_metadata" not in state or (layout := read_layout(state["fsdp_metadata"])).flattened:
+        return False
+    cut = any(member.name in model and model[member.name].shape != member.shape for member in layout.members)
+    return cut or set_name(path) != path
+
+
+@dataclass
+class _Shard:
+    """What is kept of each file, so that a thousand of them take little memory."""
+
+    path: str
+    weights: Weights
+    ema: dict[str, Weights]
+    optimizer: Any
+    paddings: list[int]
+    run: dict[str, Any]
+    recorded: tuple[int, int] | None
+    stored_rank: Any
+    stamp: bytes
+    seals: dict[str, seal.Seal]
+
+    @classmethod
+    def of(cls, source: TorchFile, state: dict[str, Any]) -> _Shard:
+        settings, extra = read_settings(state), state["extra_state"]
+        run = {
+            "update count": state["optimizer_history"][-1]["num_updates"],
+            "position in the data": extra["train_iterator"],
+            "origin": state.get(RECORD_KEY, {}).get("origin"),
+            "optimizer state": state.get("last_optimizer_state") is not None,
+            "EMA": [key for key in EMA_KEYS if extra.get(key)],
+            **{f"--{name.replace('_', '-')}": settings.get(name) for name in _RUN_SETTINGS},
+        }
+        return cls(
+            source.file.path,
+            tensors_in(state["model"]),
+            {key: tensors_in(extra[key]) for key in EMA_KEYS if extra.get(key)},
+            state.get("last_optimizer_state"),
+            read_paddings(state["fsdp_metadata"]),
+            run,
+            Placement.of_file(state).shard,
+            settings.get("distributed_rank"),
+            source.stamp,
+            read_seals(state.get(RECORD_KEY, {})),
+        )
+
+    def fits(self, layout: Layout, count: int) -> bool:
+        tensors = (self.weights.get(stored_key(block, self.weights)) for block in layout.blocks)
+        return all(t is not None and t.shape == block.shape(count) for block, t in zip(layout.blocks, tensors))
+
+
+def _count(first: _Shard, layout: Layout, present: int) -> int:
+    """Shard 0's lengths give the size of the set. Where they allow several, its settings or the files choose."""
+    largest = max(layout.blocks, key=lambda block: block.numel)
+    fewest = -(-largest.numel // max(1, first.weights[stored_key(largest, first.weights)].numel))
+    stated = first.recorded[1] if first.recorded else first.run["--distributed-world-size"]
+    for count in (stated, present, fewest):
+        if isinstance(count, int) and count > limits.WORLD_SIZE:
+            raise limits.exceeded("shards", limits.WORLD_SIZE)
+        if isinstance(count, int) and count > 0 and first.fits(layout, count):
+            return count
+    raise UpgradeError("the lengths of its parameters fit no number of shards. It was edited, or is damaged.")
+
+
+def _check_stamps(shards: Sequence[_Shard], checkpoint: Checkpoint) -> None:
+    stamped = [shard for shard in shards if shard.stamp]
+    if other := next((shard for shard in stamped if shard.stamp != stamped[0].stamp), None):
+        raise IncompleteSet(
+            f"it is from another save: it was not written together with {stamped[0].path}. Use the shards of one save.",
+            path=other.path,
+        )
+    if stamped and (others := [shard.path for shard in shards if not shard.stamp]):
+        checkpoint.warnings.append(f"A script has saved {few(others)} again, or they are from another set.")
+
+
+def _check_places(shards: Sequence[_Shard], layout: Layout, fingerprints: Sequence[Any]) -> None:
+    count = len(shards)
+    # Tools that reshard copy one rank's settings to all files.
+    ranks_are_stored = len({repr(shard.stored_rank) for shard in shards}) > 1
+    seen: dict[Any, str] = {}
+    for rank, (shard, fingerprint) in enumerate(zip(shards, fingerprints)):
+        claimed = shard.recorded[0] if shard.recorded else shard.stored_rank if ranks_are_stored else rank
+        if claimed != rank:
+            raise IncompleteSet(
+                f"it is shard {claimed} under the name of shard {rank}. Put the right file there.", path=shard.path
+            )
+        if not shard.recorded and not ranks_are_stored and seen.setdefault(fingerprint, shard.path) != shard.path:
+            raise IncompleteSet(f"it repeats {seen[fingerprint]}. Put shard {rank} there.", path=shard.path)
+        if not shard.fits(layout, count) or shard.paddings != [padding(h.numel, rank, count) for h in layout.blocks]:
+            raise IncompleteSet(
+                f"its lengths are not those of shard {rank} of {count}. Put the right file there.", path=shard.path
+            )
+
+
+def _join(parts: Sequence[Weights], checkpoint: Checkpoint, layout: Layout) -> Weights:
+    """Whole tensors by name, aliases included, from each rank's local keys."""
+    weights: Weights = {}
+    keys = set()
+    for block in layout.blocks:
+        key = stored_key(block, parts[0])
+        keys.add(key)
+        whole = concatenate([part[key] for part in parts])
+        for member, offset in block.spans():
+            weights[member.name] = whole.elements(offset, offset + member.numel).reshape(member.shape)
+    stated = {alias: name for unit in layout.units for name, alias in unit.shared}
+    recorded = checkpoint.provenance.ties if checkpoint.provenance else {}
+    for alias, name in [*stated.items(), *recorded.items(), *shared_storage(parts[0]).items()]:
+        if name in weights and alias not in weights:
+            weights[alias] = _alias(alias, name, parts, weights[name])
+    for alias, name in omitted_aliases(weights, checkpoint.settings):
+        weights[alias] = _alias(alias, name, parts, weights[name])
+    for name, tensor in parts[0].items():
+        if name not in keys and name not in weights:
+            weights[name] = _unlisted(name, tensor, parts[0], weights, layout) if len(parts) > 1 else tensor
+    return weights if layout.flattened else {name: weights[name] for name in (*parts[0], *weights)}
+
+
+def _alias(alias: str, name: str, parts: Sequence[Weights], tied: LazyTensor) -> LazyTensor:
+    """`tied`, unless the shards hold the alias too and a script has given it other values."""
+    if any(alias in part and name in part and part[alias] != part[name] for part in parts):
+        from ...tensors.arrays import largest_difference
+
+        own = concatenate([part[alias] for part in parts]).elements(0, tied.numel).reshape(tied.shape)
+        return own if largest_difference(own, tied, stop_early=True) else tied
+    return tied
+
+
+def _unlisted(name: str, tensor: LazyTensor, local: Weights, weights: Weights, layout: Layout) -> LazyTensor:
+    """A buffer, which each rank has whole, or an unflattened alias that half precision gave its own storage."""
+    if layout.flattened or name in layout.buffer_names:
+        return tensor
+    for member in layout.members:
+        if local[member.name].shape == tensor.shape and local[member.name].read() == tensor.read():
+            return weights[member.name]
+    return tensor
+
+
+def read_set(path: str, disk: Disk, opened: TorchFile | None = None) -> Checkpoint:
+    """`path` names the set or any of its shards. `opened` is that file, where it has been read already."""
+    name = set_name(path)
+    present = ranks_among(name, disk.names_in(os.path.dirname(name)))
+    renamed = opened is not None and name == path
+
+    def read(rank: int) -> tuple[TorchFile, dict[str, Any]]:
+        where = path if renamed else shard_path(name, rank)
+        source = opened if opened is not None and where == path else disk.read(where)
+        with blaming(where):
+            state = todays_state(source.content)
+            if not is_shard(where, state):
+                raise IncompleteSet(f"it is a whole checkpoint, not shard {rank} of a set. Put the right file there.")
+        return source, state
+
+    if 0 not in present and not renamed:
+        raise IncompleteSet(f"{shard_path(name, 0)} is missing. Put all shards in one folder.", path=name)
+    source, state = read(0)
+    with blaming(source.file.path):
+        checkpoint = without_weights(source, state)
+        layout = read_layout(state["fsdp_metadata"])
+        shards = [_Shard.of(source, state)]
+        count = checkpoint.shard_count = _count(shards[0], layout, len(present))
+        blocks = Placement.of_file(state).optimizer_blocks
+    checkpoint.path, checkpoint.form = name, "FSDP shards"
+    try:
+        if renamed and count > 1:
+            raise IncompleteSet(f"it is one of {count} shards. Name them {shard_path(path, 0)} and so on.", path=path)
+        if missing := sorted(set(range(1, count)) - set(present)):
+            listed = ", ".join(os.path.basename(shard_path(name, rank)) for rank in missing[:5])
+            raise IncompleteSet(
+                f"{len(missing)} of its {count} shards missing: {listed}. Put all shards in one folder.", path=name
+            )
+        for rank in range(1, count):
+            source, state = read(rank)
+            with blaming(source.file.path):
+                shards.append(_Shard.of(source, state))
+                _check_same_save(shards[0], shards[-1], read_layout(state["fsdp_metadata"]) == layout)
+            checkpoint.files.append(source.file)
+        _check_stamps(shards, checkpoint)
+        _check_places(
+            shards,
+            layout,
+            [tuple(region.crc or file.fingerprint for region in file.regions) for file in checkpoint.files],
+        )
+    except IncompleteSet as error:
+        error.first = checkpoint
+        raise
+    if stale := [rank for rank in present if rank >= count and not renamed]:
+        if path in (shard_path(name, rank) for rank in stale):
+            raise UpgradeError(
+                f"it is left from a larger set: {checkpoint.files[0].path} is one of {count}.", path=path
+            )
+        checkpoint.warnings.append(
+            f"Shards {stale[0]} to {stale[-1]} are left from a larger set, and were ignored: this one has {count}."
+        )
+    if record := checkpoint.provenance:
+        record.seals = {side: seal.add(s.seals[side] for s in shards if side in s.seals) for side in record.seals}
+    with blaming(name):
+        checkpoint.weights = _join([shard.weights for shard in shards], checkpoint, layout)
+        checkpoint.ties = regrouped(shared_storage(checkpoint.weights))
+        checkpoint.ema = {key: _join([s.ema[key] for s in shards], checkpoint, layout) for key in shards[0].ema}
+        if shards[0].optimizer is not None:
+            checkpoint.optimizer = read_optimizer(checkpoint, [shard.optimizer for shard in shards], blocks)
+    return checkpoint
+
+
+def _check_same_save(first: _Shard, other: _Shard, same_layout: bool) -> None:
+    fix = "Use the shards of one save."
+    if not same_layout:
+        raise IncompleteSet(f"it holds another model or layout than {first.path}. {fix}")
+    for what, value in first.run.items():
+        if other.run[what] != value:
+            raise IncompleteSet(
+                f"it is from another save: its {what} is {other.run[what]}, and {value} in {first.path}. {fix}"
+            )

@@ -1,0 +1,156 @@
+"""safetensors: one file, or several with the usual index. Written by the library, and read lazily."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.record import RECORD_KEY
+from ..checkpoint.value import Checkpoint
+from ..errors import UpgradeError, import_extra
+from ..storage import limits
+from ..storage.atomic import Advance, Part, start_writing_back
+from ..storage.inputs import CUT, InputFile, Region, blaming, digest_of, open_input
+from ..tensors.lazy import LazyTensor, Weights
+from . import json_record
+from .torch_file.reader import name_other_file
+
+SINGLE = "model.safetensors"
+INDEX = SINGLE + ".index.json"
+# The library needs a file's tensors in memory together.
+_FILE_BYTES = 256 << 20
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
+_DTYPES.update({"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8"})
+
+
+def is_part(name: str) -> bool:
+    return bool(re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", name)) or name == INDEX
+
+
+def read_json(path: str) -> Any:
+    with blaming(path):
+        file = open_input(path)
+        return json_record.parse_json(file.read(0, min(file.size, limits.JSON_BYTES + 1)))
+
+
+def _read_file(path: str) -> tuple[InputFile, Weights, dict[str, Any]]:
+    with blaming(path):
+        file = open_input(path)
+        start = file.read(0, min(file.size, 512))
+        if start[8:9] != b"{":
+            raise UpgradeError(name_other_file(start))
+        length = int.from_bytes(start[:8], "little")
+        if length > limits.JSON_BYTES:
+            raise limits.exceeded("bytes of JSON", limits.JSON_BYTES)
+        if 8 + length > file.size:
+            raise UpgradeError(CUT)
+        header = json_record.parse_json(file.read(8, length))
+        metadata = dict(header.pop("__metadata__", None) or {})
+        if len(header) > limits.TENSORS:
+            raise limits.exceeded("tensors", limits.TENSORS)
+        weights, position = {}, 0
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            if entry["dtype"] not in _DTYPES:
+                raise UpgradeError(f"{name} has type {entry['dtype']}, which we don't read.")
+            region = Region(file, name, 8 + length + position)
+            weights[name] = LazyTensor.over(region, _DTYPES[entry["dtype"]], limits.checked_shape(entry["shape"]))
+            region.length = weights[name].nbytes
+            if entry["data_offsets"] != [position, position + region.length]:
+                raise ValueError(f"the bytes of {name} disagree with its shape, or with its neighbour's")
+            position += region.length
+        if 8 + length + position > file.size:
+            raise UpgradeError(CUT)
+        return file, weights, metadata
+
+
+def files_in_index(path: str) -> tuple[list[str], list[str]]:
+    """The paths that an index lists, and the tensors that it promises."""
+    with blaming(path):
+        places = read_json(path)["weight_map"]
+        names = sorted(set(places.values()))
+        if lacking := [
+            n for n in names if os.path.basename(n) != n or not os.path.exists(os.path.join(os.path.dirname(path), n))
+        ]:
+            raise UpgradeError(f"it lists {lacking[0]}, which is not in the folder. Copy or download every part.")
+        return [os.path.join(os.path.dirname(path), name) for name in names], list(places)
+
+
+def check_promised(index: str, promised: Sequence[str], weights: Weights) -> None:
+    if lacking := [name for name in promised if name not in weights]:
+        raise UpgradeError(f"it lists {lacking[0]}, which no part holds. Use the parts of one save.", path=index)
+
+
+def read_tensors(path: str, entry: str) -> tuple[Checkpoint, str | None]:
+    """`entry` is a file or an index. Also our record, if there is one."""
+    paths, promised = files_in_index(entry) if entry.endswith(".json") else ([entry], [])
+    checkpoint, text, origins = Checkpoint(path, "safetensors", {}), None, set()
+    for part in paths:
+        file, weights, metadata = _read_file(part)
+        origins.add(str(metadata.get(f"{RECORD_KEY}_origin")))
+        if len(origins) > 1 or weights.keys() & checkpoint.weights.keys():
+            raise UpgradeError(f"it is from another save than {paths[0]}. Use the parts of one save.", path=part)
+        checkpoint.weights.update(weights)
+        checkpoint.files.append(file)
+        text = text or metadata.get(RECORD_KEY)
+    check_promised(entry, promised, checkpoint.weights)
+    if text is None and origins != {"None"}:
+        raise UpgradeError(f"it is one of several files of a model. Name their index, {INDEX}.", path=entry)
+    return checkpoint, text
+
+
+def _write_file(name: str, weights: Weights, metadata: dict[str, str], folder: Path, advance: Advance) -> None:
+    import numpy as np
+
+    library = import_extra("safetensors", "safetensors")
+    buffers, specs = [], {}
+    for key, tensor in weights.items():
+        buffers.append(data := np.empty(tensor.nbytes, "u1"))
+        memory, position = data.data, 0
+        for chunk in tensor.chunks():
+            chunk.read_into(memory[position : position + chunk.nbytes])
+            position += chunk.nbytes
+            advance(chunk.nbytes)
+        specs[key] = library.TensorSpec(
+            dtype=tensor.dtype, shape=list(tensor.shape), data_ptr=data.ctypes.data, data_len=tensor.nbytes
+        )
+    try:
+        library.serialize_file(specs, folder / name, metadata=metadata)
+    except library.SafetensorError as error:
+        raise OSError(str(error)) from error
+    (folder / name).chmod(folder.stat().st_mode & 0o666)  # the library leaves it readable by its owner alone
+    start_writing_back(folder / name)
+
+
+def write_tensors(weights: Weights, checkpoint: Checkpoint) -> tuple[list[Part], str]:
+    """The parts that write `weights` with the checkpoint's record, and the file by which the others are found."""
+    import_extra("safetensors", "safetensors", "TensorSpec")
+    files: list[Weights] = [{}]
+    room = _FILE_BYTES
+    for name, tensor in weights.items():
+        if tensor.nbytes > room and files[-1]:
+            files.append({})
+            room = _FILE_BYTES
+        files[-1][name] = tensor
+        room -= tensor.nbytes
+    names = [f"model-{n + 1:05d}-of-{len(files):05d}.safetensors" for n in range(len(files))] if files[1:] else [SINGLE]
+    # A script that edits a file keeps its origin, so several files also say which bytes they were made from.
+    origin = [checkpoint.provenance.origin] if checkpoint.provenance else []
+    origin += [digest_of(checkpoint.files)] if files[1:] else []
+    common = {"format": "pt", f"{RECORD_KEY}_origin": "-".join(origin)}
+    first = {**common, RECORD_KEY: json_record.to_text(checkpoint)}
+    parts: list[Part] = [
+        functools.partial(_write_file, name, file, common if name != names[0] else first)
+        for name, file in zip(names, files)
+    ]
+    if len(files) == 1:
+        return parts, SINGLE
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in weights.values())},
+        "weight_map": {key: name for name, file in zip(names, files) for key in file},
+    }
+    return [*parts, lambda folder, _: (folder / INDEX).write_text(json.dumps(index, indent=2))], INDEX

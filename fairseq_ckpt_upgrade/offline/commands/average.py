@@ -1,0 +1,117 @@
+"""`average`: the mean of several checkpoints, matched by name and symbol."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Sequence
+
+from ...catalog.renamed import settings_to_repair
+from ...checkpoint.value import Checkpoint
+from ...errors import UpgradeError
+from ...formats.fairseq_file.shards import Disk, set_name
+from ...opening import read_checkpoint
+from ...plan.make import Plan
+from ...report import few, fold
+from ...storage.atomic import Destination
+from ...storage.inputs import digest_of
+from ...tensors.derived import mean
+from ...tensors.dtypes import is_float
+from ...tensors.lazy import Weights
+from ...vocabulary.row_map import RowMap
+from ..alignment import learned, plan_beside, row_maps
+from ..conversion import change_dtype, change_settings, record
+from ..job import Job
+from ..output import Output
+from .upgrade import inputs_of, one_file
+
+_SAVE = re.compile(r"checkpoint(\d+|_\d+_\d+|_last)\.pt")
+
+
+def _last_saves(folder: str, count: int) -> list[Checkpoint]:
+    """By update count. One save often has several names."""
+    if not os.path.isdir(folder):
+        raise UpgradeError("--last takes the folder that a run saved into.", path=folder)
+    names = {set_name(name) for name in Disk().names_in(folder)}
+    paths = [os.path.join(folder, name) for name in sorted(names) if _SAVE.fullmatch(name)]
+    saves = {read_checkpoint(path).updates: path for path in reversed(paths)}
+    if len(saves) < count:
+        raise UpgradeError(
+            f"it has {len(saves)} different saves, and --last asks for {count}. Ask for fewer.", path=folder
+        )
+    return [read_checkpoint(saves[updates]) for updates in sorted(saves)[-count:]]
+
+
+def inputs(paths: Sequence[str], last: int | None) -> list[Checkpoint]:
+    if last and len(paths) > 1:
+        raise UpgradeError("--last takes one folder. Leave it out to average the checkpoints that you name.")
+    return _last_saves(paths[0], last) if last else [read_checkpoint(path) for path in paths]
+
+
+def _matched(plan: Plan, reference: Plan) -> Weights:
+    weights, wanted, maps = learned(plan), learned(reference), row_maps(plan, reference)
+    other, problems = reference.result.path, []
+    if lacking := [name for name in wanted if name not in weights]:
+        problems.append(f"it lacks {fold(lacking)}, which {other} has.")
+    if extra := [name for name in weights if name not in wanted]:
+        problems.append(f"it has {fold(extra)}, which {other} lacks.")
+    for rows in {id(rows): rows for rows in maps.values()}.values():
+        if differing := [*rows.added.values(), *rows.dropped]:
+            problems.append(
+                f"its symbols differ from those of {other}: {few(differing)}. Give it the same with `upgrade` first."
+            )
+    if any(known.languages and side not in plan.vocabularies for side, known in reference.vocabularies.items()):
+        problems.append(
+            f"nothing establishes its languages, so its rows can't be matched with those of {other}. Pass --from-langs."
+        )
+    for side, reason in plan.immovable.items():
+        ours, theirs = plan.vocabularies.get(side), reference.vocabularies.get(side)
+        if ours and theirs and not RowMap(ours, theirs).is_identity:
+            problems.append(f"its dictionary differs from that of {other}, but {reason}")
+    if not problems:
+        weights.update({name: rows.apply(weights[name]) for name, rows in maps.items() if not rows.is_identity})
+        if wrong := [name for name in wanted if weights[name].shape != wanted[name].shape]:
+            shapes = f"{wrong[0]} is {list(weights[wrong[0]].shape)}, and {list(wanted[wrong[0]].shape)} in {other}"
+            problems.append(f"{fold(wrong)} have other shapes: {shapes}. Average checkpoints of one model.")
+    if problems:
+        raise UpgradeError(*problems, path=plan.result.path)
+    return weights
+
+
+def average(sources: Sequence[Checkpoint], output: str, job: Job) -> Output:
+    plans = [plan_beside(source, job.options) for source in sources]
+
+    def rank(plan: Plan) -> tuple[int, int, int]:
+        return len(plan.vocabularies), sum(v.words is not None for v in plan.vocabularies.values()), plan.result.updates
+
+    plan = max(plans, key=rank)
+    inputs = [_matched(other, plan) for other in plans]
+    result, report = plan.result, plan.report
+    made: dict[tuple[object, ...], str] = {}
+    result.ties = {}
+    for name in learned(plan):
+        parts = tuple(weights[name] for weights in inputs)
+        if (first := made.setdefault(parts, name)) != name:
+            result.weights[name], result.ties[name] = result.weights[first], first
+        elif is_float(parts[0].dtype):  # counters keep the latest value
+            result.weights[name] = mean(parts)
+    result.layout, uncast = None, result.weights
+    if job.dtype:
+        change_dtype(plan, job.dtype)
+    change_settings(plan, settings_to_repair(result.settings, result.weights))
+    record(plan, True, [job.dtype, *(file.fingerprint for source in sources for file in source.files)], uncast)
+    report.action = "average"
+    report.notes.append(f"The mean of {', '.join(f'{source.path} (update {source.updates})' for source in sources)}.")
+    report.warnings += [w for other in plans for w in other.report.warnings if w not in report.warnings]
+    if len({digest_of(source.files) for source in sources}) == 1:
+        report.warnings.append("There is only one checkpoint here, so the mean is that checkpoint.")
+    if result.attachments:
+        report.warnings.append(f"{few(list(result.attachments))} are no tensors, and are those of {result.path}.")
+    report.notes.append(f"Settings and trainer state are those of {result.path}. The others' were dropped.")
+    report.reset += ["EMA weights"] * any(source.ema for source in sources)
+    report.reset += ["optimizer state"] * any(source.optimizer is not None for source in sources)
+    parts_to_write, nbytes = one_file(plan, dataclasses.replace(job, weights_only=True), os.path.basename(output))
+    return Output(
+        Destination.of_file(output, job.force, inputs_of(sources, plans, job)), report, sources, parts_to_write, nbytes
+    )

@@ -1,0 +1,157 @@
+"""`inspect`: what a file is, from its names and settings. docs/commands.md gives the shape of the result."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+from ...catalog import matrices
+from ...catalog.duplicates import copied_from
+from ...catalog.evaluated import unsafe_settings
+from ...catalog.parts import unconvertible
+from ...catalog.renamed import settings_to_repair
+from ...checkpoint.symbols import Vocabulary
+from ...checkpoint.ties import groups, regrouped, shared_storage
+from ...checkpoint.value import Checkpoint, OptimizerState, is_bookkeeping
+from ...errors import UpgradeError
+from ...formats.fairseq_file.shards import IncompleteSet
+from ...opening import read_checkpoint
+from ...options import Options
+from ...plan import flags
+from ...report import fold
+from ...rules.index import apply_built_in
+from ...rules.legacy import Context
+from ...storage.inputs import blaming
+from ...tensors.lazy import Weights
+from ...vocabulary.evidence import Inquiry
+
+FORMAT_VERSION = 1
+
+
+def _likely_release(checkpoint: Checkpoint, rules: dict[str, list[str]]) -> str | None:
+    if checkpoint.trainer_state.get("args") is None:
+        if checkpoint.trainer_state.get("cfg") is None:
+            return None
+        names = {member.name for member in checkpoint.layout.members} if checkpoint.layout else checkpoint.weights
+        return "0.12.2" if any(copied_from(name, names) for name in names) else "after 0.10"
+    if checkpoint.provenance is not None or not checkpoint.form.startswith("torch"):
+        return None  # the names are ours
+    if "name-layer-norms" in rules:
+        return (
+            "2019 to 2020, untagged" if "encoder.layernorm_embedding.weight" in checkpoint.weights else "0.6 or earlier"
+        )
+    return (
+        "0.7 or 0.8" if "split-fused-attention" in rules else "0.10" if "metrics" in checkpoint.extra_state else "0.9"
+    )
+
+
+def _vocabularies(
+    checkpoint: Checkpoint, weights: Weights, options: Options
+) -> tuple[list[dict[str, Any]], Vocabulary | None]:
+    found: dict[object, dict[str, Any]] = {}
+    last = None
+    for side, names in matrices.by_side(weights).items():
+        key = checkpoint.ties.get(names[0], names[0])
+        if key in found:
+            found[key]["sides"].append(side)
+            continue
+        rows = weights[names[0]].shape[0]
+        found[key] = {"sides": [side], "rows": rows, "words": None, "languages": None, "tail": None}
+        try:
+            known = Inquiry(checkpoint, weights, side, rows, options).establish()
+        except UpgradeError as error:
+            if options.from_dict or options.from_langs:
+                raise
+            found[key]["evidence"] = list(error.problems)
+            continue
+        last = known.vocabulary
+        found[key].update(
+            words=last.word_count,
+            languages=list(last.codes),
+            tail=list(last.tail),
+            evidence=known.evidence + known.warnings,
+        )
+    return list(found.values()), last
+
+
+def _optimizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    state = checkpoint.optimizer
+    if state is None:
+        return None
+    entries = state.entries.values() if isinstance(state, OptimizerState) else ()
+    return {
+        "kind": checkpoint.optimizer_kind,
+        "class": _text(checkpoint.history.get("optimizer_name")),
+        "entries": sorted({key for entry in entries for key in entry}),
+        "problem": None if isinstance(state, OptimizerState) else state.reason,
+    }
+
+
+def _text(value: Any) -> str | None:
+    return None if value is None else str(value)
+
+
+def _describe(checkpoint: Checkpoint, options: Options, incomplete: str | None) -> dict[str, Any]:
+    settings, provenance = checkpoint.settings, checkpoint.provenance
+    obstacles = [*filter(None, [incomplete, unconvertible(checkpoint)]), *unsafe_settings(checkpoint.trainer_state)]
+    try:
+        weights, rules = apply_built_in(checkpoint.weights, Context(settings))
+    except UpgradeError as error:
+        weights, rules = checkpoint.weights, {}
+        obstacles += error.problems
+    learned = {name: tensor for name, tensor in weights.items() if not is_bookkeeping(name)}
+    ties = regrouped(
+        {a: b for a, b in checkpoint.ties.items() if a in learned and b in learned}, shared_storage(learned)
+    )
+    dtypes: collections.Counter[str] = collections.Counter()
+    for name, tensor in learned.items():
+        dtypes[tensor.dtype] += 0 if name in ties else tensor.numel
+    vocabularies, vocabulary = _vocabularies(checkpoint, weights, options)
+    shapes = {name: tensor.shape for name, tensor in weights.items()}
+    needed = {
+        "arch": flags.architecture(shapes, settings),
+        **flags.task_flags(settings, vocabulary),
+        **flags.head_flags(shapes, settings),
+        **flags.model_flags(shapes, ties, settings),
+    }
+    unknown, own = flags.why_unknown(shapes, settings) if weights else None, flags.unexplained(shapes)
+    warnings = checkpoint.warnings + [f"Add the flags of your own that build {fold(own, 2)}."] * bool(
+        own and not unknown
+    )
+    return {
+        "format_version": FORMAT_VERSION,
+        "path": checkpoint.path,
+        "form": checkpoint.form,
+        "bytes": sum(file.size for file in checkpoint.files),
+        "likely_release": _likely_release(checkpoint, rules),
+        "written_by": provenance and provenance.written_by,
+        "architecture": _text(settings.get("arch")),
+        "task": _text(settings.get("task")),
+        "tensors": len(learned),
+        "parameters": sum(dtypes.values()),
+        "dtypes": dict(dtypes),
+        "ties": groups(ties),
+        "vocabularies": vocabularies,
+        "optimizer": _optimizer(checkpoint),
+        "updates": checkpoint.updates,
+        "shards": checkpoint.shard_count and {"count": checkpoint.shard_count, "complete": incomplete is None},
+        "rules": rules,
+        "rules_applied": provenance.rules if provenance else [],
+        "repairs": settings_to_repair(settings, weights),
+        "flags": flags.command_line(needed) if weights and not unknown else None,
+        "flags_unknown": unknown,
+        "obstacles": obstacles,
+        "warnings": warnings,
+    }
+
+
+def describe(path: str, options: Options) -> dict[str, Any]:
+    incomplete = None
+    try:
+        checkpoint = read_checkpoint(path)
+    except IncompleteSet as error:
+        if error.first is None:
+            raise
+        checkpoint, incomplete = error.first, str(error)
+    with blaming(checkpoint.path):
+        return _describe(checkpoint, options, incomplete)

@@ -1,0 +1,189 @@
+"""`upgrade`, `merge` and `reshard`: a checkpoint as one fairseq file, or as a set of shards."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...catalog.duplicates import copied_from, with_duplicates
+from ...catalog.tasks import without_blocks
+from ...checkpoint.flat_layout import Layout
+from ...checkpoint.value import Checkpoint, OptimizerState, UnnamedState
+from ...errors import UpgradeError
+from ...formats.fairseq_file.shards import set_name, shard_path
+from ...formats.fairseq_file.writer import shard_files, single_file
+from ...formats.torch_file.writer import TorchArchive
+from ...formats.torch_file.zip_writer import stamp_as_a_set
+from ...opening import read_checkpoint
+from ...plan.make import Plan
+from ...storage import limits
+from ...storage.atomic import Advance, Destination, Part
+from ...tensors.lazy import Weights
+from ..conversion import change_settings, convert
+from ..job import Job
+from ..output import Output, text_part
+from ..portable import dictionary_parts
+
+
+def inputs_of(checkpoints: Sequence[Checkpoint], plans: Sequence[Plan], job: Job) -> list[str]:
+    paths = [path for each in checkpoints for path in (*(file.path for file in each.files), *each.companions)]
+    return [*paths, *(path for plan in plans for path in plan.evidence_files), *job.named_files]
+
+
+def _count_position_for(plan: Plan, shard_count: int | None) -> None:
+    """Stock fairseq reads the position in the data as each rank's, so it must be for the ranks that will read it."""
+    result = plan.result
+    saved = result.saved_position
+    ranks = shard_count or saved[0]
+    if not (shard_count or result.shard_count or result.position):
+        return
+    envelope = {
+        **result.trainer_state,
+        "extra_state": {**result.extra_state, "train_iterator": result.iterator_for(ranks)},
+    }
+    plan.result = dataclasses.replace(
+        result, trainer_state=envelope, shard_count=shard_count, position=None if ranks == saved[0] else saved
+    )
+    change_settings(
+        plan, {"use_sharded_state": bool(shard_count), "distributed_world_size": ranks, "distributed_rank": 0}
+    )
+
+
+def _tell_which_fairseq(plan: Plan, job: Job) -> bool:
+    """Whether the layout or the optimizer's order counts 0.12.2's duplicates."""
+    result = plan.result
+    state = result.optimizer
+    blocks = result.layout.blocks if result.layout else state.blocks if isinstance(state, OptimizerState) else None
+    duplicated = any(copied_from(member.name, result.weights) for block in blocks or () for member in block.members)
+    if blocks and (job.world_size or state is not None):
+        which = "the installed fairseq" if job.command else "the fairseq that wrote the input"
+        kind = "has" if duplicated else "lacks"
+        what = "shards are" if job.world_size else "optimizer state is"
+        plan.report.notes.append(
+            f"The {what} for {which}, whose model {kind} the duplicate encoder parameters of 0.12.2."
+        )
+    elif isinstance(state, OptimizerState):
+        plan.report.notes.append(
+            "The optimizer state is stored by name. The plugin resumes from it, and stock fairseq does not see it: "
+            "for stock fairseq, convert with the training command after --."
+        )
+    return duplicated
+
+
+def one_file(plan: Plan, job: Job, name: str) -> tuple[list[Part], int]:
+    _count_position_for(plan, None)
+    _tell_which_fairseq(plan, job)
+    archive = TorchArchive(single_file(plan.result))
+    return [lambda folder, advance: archive.write(folder / name, advance)], archive.nbytes
+
+
+def _in_model_order(names: Sequence[str], layout: Layout, weights: Weights) -> list[str]:
+    """A layer's duplicates stand before its own tensors."""
+    leading: dict[str, list[str]] = {}
+    for member in layout.members:
+        if copied_from(member.name, weights):
+            leading.setdefault(member.name.rpartition(".")[0], []).append(member.name)
+    ordered: list[str] = []
+    for name in names:
+        ordered += [*leading.pop(name.partition(".self_attn.")[0], ()), name]
+    return ordered
+
+
+def _shards(plan: Plan, source: Checkpoint, job: Job, name: str, count: int) -> tuple[list[Part], int]:
+    layout, state = plan.result.layout, plan.result.optimizer
+    if layout is None or (isinstance(state, OptimizerState) and state.blocks is None):
+        cause = "it records no FSDP layout" if source.layout is None else "its tensors no longer fit its FSDP layout"
+        raise UpgradeError(
+            f"{cause}, and only a model can give one. Add the training command after --.", path=source.path
+        )
+    if isinstance(state, UnnamedState):
+        raise UpgradeError(
+            f"its optimizer state can't be sharded: {state.reason} Pass --weights-only.", path=source.path
+        )
+    _count_position_for(plan, count)
+    result = plan.result
+    if _tell_which_fairseq(plan, job):
+        plan.report.warnings.append(
+            "Unpatched fairseq 0.12.2 can't load flat shards, not even its own (KeyError: self_attn.q_proj.weight). "
+            "Train with --user-dir fairseq_ckpt_upgrade, or write one file."
+        )
+    names = _in_model_order(list(result.weights), layout, result.weights)
+    unchanged = plan.report.keeps_names and not job.dtype
+    result.weights = with_duplicates(result.weights, names, source.weights if unchanged else {})
+    result.ema = {
+        key: with_duplicates(weights, names, source.ema[key] if unchanged else {})
+        for key, weights in result.ema.items()
+    }
+    shard = shard_files(result, layout, count)
+
+    def write(rank: int, folder: Path, advance: Advance) -> None:
+        TorchArchive(shard(rank)).write(folder / shard_path(name, rank), advance)
+
+    nbytes = TorchArchive(shard(0)).nbytes + (count - 1) * TorchArchive(shard(count - 1)).nbytes
+    return [functools.partial(write, rank) for rank in range(count)], nbytes
+
+
+def _destination(path: str, job: Job, inputs: list[str], beside: Sequence[str] = ()) -> Destination:
+    name = os.path.basename(path)
+    if not name:
+        raise UpgradeError("it is a folder. Name a file to write.", path=path)
+    if job.world_size is None:
+        return Destination(path, Path(path).parent, name, {name, *beside}.__contains__, job.force, inputs)
+    if job.world_size > limits.WORLD_SIZE:
+        raise UpgradeError(f"--world-size is at most {limits.WORLD_SIZE}.")
+    if set_name(name) != name:
+        raise UpgradeError(f"shards get their numbers from us. Pass -o {set_name(path)}", path=path)
+
+    def replaces(other: str) -> bool:
+        return other in beside or (other != name and set_name(other) == name)
+
+    return Destination(path, Path(path).parent, shard_path(name, 0), replaces, job.force, inputs)
+
+
+def _namesake_warnings(output: str, sharded: bool) -> list[str]:
+    """A single file and a shard set can have one name, and writing one never removes the other."""
+    if sharded and os.path.isfile(output):
+        return [
+            f"{output} exists too, and that name opens it. Remove it, or name {shard_path(output, 0)} for this set."
+        ]
+    if not sharded and set_name(output) == output and os.path.isfile(first := shard_path(output, 0)):
+        return [
+            f"{first} exists too, and --restore-file {output} may take that set. Move the set, or rename this file."
+        ]
+    return []
+
+
+def upgrade(path: str, output: str, job: Job) -> Output:
+    source = read_checkpoint(path)
+    plan, name = convert(source, job), os.path.basename(output)
+    texts: dict[tuple[str, ...], str] = {}
+    if job.to_langs and (vocabulary := plan.vocabularies.get("target")):
+        texts[f"{Path(name).stem}.langs.txt",] = "".join(f"{code}\n" for code in without_blocks(vocabulary.codes))
+    if source.form == "transformers" and not (job.to_dict or job.command):  # its dictionary exists nowhere else
+        if plan.vocabularies and all(known.words for known in plan.vocabularies.values()):
+            texts.update(dictionary_parts(plan))
+        else:
+            plan.report.warnings.append(
+                "It has no tokenizer.json or vocab.json, so no dictionary was written. Download one of them."
+            )
+    folder = Path(output).parent
+    # Two conversions of one model share their dictionary, which then stays as an input does.
+    kept = {name: str(folder / name) for names, text in texts.items() for name in names if _holds(folder / name, text)}
+    texts = {new: text for names, text in texts.items() if (new := tuple(n for n in names if n not in kept))}
+    beside = [each for names in texts for each in names]
+    if beside:
+        plan.report.notes.append(f"Written beside it: {', '.join(beside)}.")
+    destination = _destination(output, job, [*inputs_of([source], [plan], job), *kept.values()], beside)
+    plan.report.warnings += _namesake_warnings(output, bool(job.world_size))
+    parts, nbytes = _shards(plan, source, job, name, job.world_size) if job.world_size else one_file(plan, job, name)
+    result = Output(destination, plan.report, [source], [*parts, *(text_part(*item) for item in texts.items())], nbytes)
+    if count := job.world_size:
+        result.finish = lambda staging: stamp_as_a_set([staging / shard_path(name, rank) for rank in range(count)])
+    return result
+
+
+def _holds(path: Path, text: str) -> bool:
+    return os.access(path, os.R_OK) and path.is_file() and path.read_bytes() == text.encode()

@@ -1,0 +1,79 @@
+"""`verify`: every byte of a checkpoint, read and checked."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...catalog.evaluated import unsafe_settings
+from ...catalog.parts import is_a_part
+from ...checkpoint.objects import map_tensors
+from ...checkpoint.value import Checkpoint, OptimizerState, is_bookkeeping
+from ...errors import UpgradeError
+from ...report import fold
+from ...storage.atomic import Advance
+from ...tensors.arrays import largest_difference, to_array
+from ...tensors.dtypes import is_float
+from ...tensors.lazy import LazyTensor, Weights
+
+
+def tensors_of(checkpoint: Checkpoint) -> Weights:
+    """Each distinct tensor, under a name to report it by."""
+    tensors = dict(checkpoint.weights)
+    for key, weights in {**checkpoint.ema, "criterion": checkpoint.trainer_state.get("criterion") or {}}.items():
+        tensors.update({f"{name} ({key})": tensor for name, tensor in weights.items() if not is_bookkeeping(name)})
+    state = checkpoint.optimizer
+    if isinstance(state, OptimizerState):
+        for name, entry in state.entries.items():
+            tensors.update({f"{name} ({key})": value for key, value in entry.items() if isinstance(value, LazyTensor)})
+    elif state is not None:
+        map_tensors(state.stored, lambda tensor: tensors.setdefault(f"optimizer tensor {len(tensors)}", tensor))
+    first = {tensor: name for name, tensor in reversed(tensors.items())}
+    return {name: tensor for tensor, name in reversed(first.items())}
+
+
+def _broken_ties(checkpoint: Checkpoint) -> list[str]:
+    weights, settings = checkpoint.weights, checkpoint.settings
+    ties = dict(checkpoint.ties)
+    if settings.get("share_all_embeddings"):
+        ties["decoder.embed_tokens.weight"] = "encoder.embed_tokens.weight"
+    if settings.get("share_all_embeddings") or settings.get("share_decoder_input_output_embed"):
+        ties["decoder.output_projection.weight"] = "decoder.embed_tokens.weight"
+    return [
+        f"{alias} is tied to {name}, but their values differ."
+        for alias, name in ties.items()
+        if alias in weights and name in weights
+        if weights[alias].shape != weights[name].shape
+        or largest_difference(weights[alias], weights[name], stop_early=True)
+    ]
+
+
+def verify(checkpoint: Checkpoint, advance: Advance) -> list[str]:
+    """What was checked. Raises UpgradeError with all that is wrong."""
+    if reason := is_a_part(checkpoint):
+        raise UpgradeError(reason, path=checkpoint.path)
+    tensors, problems, not_finite = tensors_of(checkpoint), [], []
+    for name, tensor in tensors.items():
+        finite = True
+        for chunk in tensor.chunks():
+            values = to_array(chunk)
+            finite &= not is_float(tensor.dtype) or is_bookkeeping(name) or bool(np.isfinite(values).all())
+            advance(chunk.nbytes)
+        not_finite += [] if finite else [name]
+    regions = [region for file in checkpoint.files for region in file.regions]
+    for region in regions:
+        try:
+            region.verify()
+        except UpgradeError as error:
+            problems.append(error.problems[0] if error.path == checkpoint.path else str(error))
+    if not_finite:
+        problems.append(f"there are NaN or infinite values in {fold(not_finite)}. Use an earlier save.")
+    if problems := problems + _broken_ties(checkpoint) + unsafe_settings(checkpoint.trainer_state):
+        raise UpgradeError(*problems, path=checkpoint.path)
+    checksums = sum(region.crc is not None for region in regions)
+    return [
+        f"{len(tensors)} tensors read, all finite",
+        f"{checksums} checksums right" if checksums else "this form has no checksums",
+        f"{len(checkpoint.ties)} ties hold",
+        *([f"all {checkpoint.shard_count} shards are there, and of one save"] if checkpoint.shard_count else []),
+        *checkpoint.warnings,
+    ]

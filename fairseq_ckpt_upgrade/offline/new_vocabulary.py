@@ -1,0 +1,100 @@
+"""A new vocabulary for a file, without a model, and the stored settings that then build it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..catalog import tasks
+from ..checkpoint.objects import StoredDictionary
+from ..checkpoint.symbols import Vocabulary
+from ..errors import UpgradeError
+from ..vocabulary.text_files import parse_languages, read_dictionary
+from .job import Job
+
+
+def with_appended(
+    base: Vocabulary, source: Vocabulary, codes: tuple[str, ...], settings: Mapping[str, Any]
+) -> Vocabulary:
+    """The dictionary `base`, and then what the stored task appends. An unknown task appends what it did."""
+    appended = tasks.appended_by(settings)
+    old = dict(zip(source.codes, source.languages))
+    if appended and appended.has_languages:
+        spelling, old = appended.spelling, {}
+    else:
+        spelling = "__{}__" if source.languages and source.languages[0].startswith("__") else "[{}]"
+    added = tuple(old.get(code) or spelling.format(code) for code in codes if code not in base.codes)
+    return base.followed_by(added, appended.tail if appended else source.tail)
+
+
+@dataclass
+class Revision:
+    """`--to-dict` and `--to-langs`."""
+
+    settings: Mapping[str, Any]
+    paths: list[str]
+    codes: list[str] | None
+    _dictionaries: dict[str, Vocabulary] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, job: Job, settings: Mapping[str, Any]) -> Revision:
+        paths = [path.strip() for path in job.to_dict.split(",")] if job.to_dict else []
+        if len(paths) > 2:
+            raise UpgradeError("--to-dict takes one dictionary, or the source's and the target's.")
+        appended = tasks.appended_by(settings)
+        if job.to_langs and appended and (not appended.has_languages or settings["task"] == "multilingual_translation"):
+            raise UpgradeError(
+                f"--to-langs: its task, {settings['task']}, takes no list of languages. Name the new task in a "
+                "training command after --, or add the tokens to a dictionary and pass --to-dict."
+            )
+        return cls(settings, paths, parse_languages(job.to_langs, "--to-langs") if job.to_langs else None)
+
+    def _path(self, side: str) -> str:
+        return self.paths[0 if side == "source" else -1]
+
+    def new_words(self, side: str) -> Vocabulary | None:
+        if self.paths and (path := self._path(side)) not in self._dictionaries:
+            self._dictionaries[path] = Vocabulary.of_symbols(read_dictionary(path), self.codes or ())
+        return self._dictionaries[self._path(side)] if self.paths else None
+
+    def revise(self, side: str, source: Vocabulary) -> Vocabulary:
+        appended = tasks.appended_by(self.settings)
+        codes = source.codes if self.codes is None else tasks.with_blocks(self.codes, self.settings)
+        base = self.new_words(side) or Vocabulary(source.word_count, source.words)
+        return with_appended(base, source, () if appended and not appended.has_languages else codes, self.settings)
+
+    def moved_paths(self) -> dict[str, Any]:
+        sides = {"source_dict": "source", "target_dict": "target", "fixed_dictionary": "target"}
+        return {
+            key: os.path.abspath(self._path(side))
+            for key, side in sides.items()
+            if self.paths and self.settings.get(key)
+        }
+
+
+def language_settings(settings: Mapping[str, Any], vocabulary: Vocabulary | None) -> dict[str, Any]:
+    """The changes after which the stored task appends these languages, and needs no file to do so."""
+    appended, task = tasks.appended_by(settings), settings.get("task")
+    codes = tasks.without_blocks(vocabulary.codes) if vocabulary else []
+    if not (codes and appended and appended.has_languages) or task == "multilingual_translation":
+        return {}
+    if task != tasks.MULTILINGUAL:
+        return {"langs": ",".join(codes), **({"add_lang_token": True} if task == "multilingual_denoising" else {})}
+    pairs = tasks.listed(settings.get("lang_pairs"))
+    kept = [pair for pair in pairs if set(pair.split("-")) <= set(codes)] or [f"{codes[0]}-{codes[-1]}"]
+    return {"langs": codes, "lang_dict": None, **({} if kept == pairs else {"lang_pairs": ",".join(kept)})}
+
+
+def with_task_dictionaries(envelope: dict[str, Any], vocabularies: Mapping[str, Vocabulary]) -> dict[str, Any]:
+    """Speech tasks store their dictionary in the file, and fairseq takes that one before any other."""
+    state = dict(envelope.get("task_state") or {})
+    for side, vocabulary in vocabularies.items():
+        key = f"{side}_dictionary" if f"{side}_dictionary" in state else "dictionary"
+        if isinstance(stored := state.get(key), StoredDictionary) and vocabulary.words is not None:
+            old, symbols = stored.attributes, vocabulary.symbols
+            counts = dict(zip(old.get("symbols", ()), old.get("count", ())))
+            new = {"symbols": symbols, "count": [counts.get(symbol, 1) for symbol in symbols]}
+            state[key] = StoredDictionary({**old, **new, "indices": {s: row for row, s in enumerate(symbols)}})
+    return {**envelope, "task_state": state} if state else envelope

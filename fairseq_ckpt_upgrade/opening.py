@@ -1,0 +1,126 @@
+"""Opens whatever a user names: finds its form, and reads it."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from .bridges.transformers.config import to_settings
+from .bridges.transformers.folder import CONFIG, WEIGHTS, from_transformers, read_pickled
+from .catalog import parts
+from .checkpoint.value import Checkpoint
+from .errors import UpgradeError
+from .formats import json_record, safetensors_file
+from .formats.dcp.reader import METADATA, read_dcp
+from .formats.fairseq_file.reader import read_single, todays_state
+from .formats.fairseq_file.shards import Disk, is_shard, ranks_among, read_set
+from .storage.inputs import blaming
+
+_NUMBERED = re.compile(r"(.*)-\d+-of-\d+(\.safetensors|\.bin)", re.DOTALL)
+
+
+def exists(path: str, disk: Disk | None = None) -> bool:
+    names = (disk or Disk()).names_in(os.path.dirname(path))
+    return os.path.exists(path) or os.path.basename(path) in names or bool(ranks_among(path, names))
+
+
+def _entry(path: str) -> str:
+    """The file by which a set of weights is found: for a numbered part, the index that lists it."""
+    if not (part := _NUMBERED.fullmatch(path)) or not os.path.isfile(path):
+        return path
+    index = f"{part[1]}{part[2]}.index.json"
+    if not os.path.exists(index) or path not in safetensors_file.files_in_index(index)[0]:
+        raise UpgradeError(
+            f"it is one part of a model, and no {os.path.basename(index)} beside it lists it. Put all the parts of "
+            "one save there, with their index.",
+            path=path,
+        )
+    return index
+
+
+def _is_transformers(entry: str) -> bool:
+    folder, name = os.path.split(entry)
+    return name in WEIGHTS and os.path.exists(os.path.join(folder, CONFIG))
+
+
+def _is_dcp(path: str) -> bool:
+    return path.endswith((".distcp", METADATA))
+
+
+def _is_safetensors(entry: str) -> bool:
+    return entry.endswith((".safetensors", ".safetensors.index.json"))
+
+
+def is_torch_file(path: str) -> bool:
+    other = _is_dcp(path) or _is_safetensors(path) or _is_transformers(path) or path.endswith(".json")
+    return os.path.isfile(path) and not other
+
+
+def _read_weights(path: str, entry: str) -> Checkpoint:
+    """`entry` is a safetensors file, a transformers one, or an index."""
+    with blaming(path):
+        checkpoint, text = (safetensors_file.read_tensors if _is_safetensors(entry) else read_pickled)(path, entry)
+        checkpoint.companions.append(entry)
+        # Our own export keeps fairseq's names, even in a folder that has a config.json.
+        if _is_transformers(entry) and not (text and json_record.lists(text, checkpoint.weights)):
+            return from_transformers(checkpoint, text, os.path.dirname(entry))
+        return json_record.complete(checkpoint, text)
+
+
+def _read_folder(folder: str, dcp: bool = True) -> Checkpoint:
+    names = sorted(Disk().names_in(folder))
+    configured = CONFIG in names
+    entries = [name for name in WEIGHTS if name in names and (configured or _is_safetensors(name))]
+    # transformers has an order of preference among its files.
+    found = [METADATA] * (dcp and METADATA in names) + entries[: 1 if configured else None]
+    if len(found) > 1:
+        listed = " or ".join(os.path.join(folder, name) for name in found)
+        raise UpgradeError(f"it holds more than one checkpoint. Name {listed}.", path=folder)
+    if found:
+        return read_dcp(folder) if _is_dcp(found[0]) else _read_weights(folder, os.path.join(folder, *found))
+    for suffix, lacking in ((".distcp", METADATA), (".safetensors", safetensors_file.INDEX)):
+        if any(name.endswith(suffix) for name in names):
+            raise UpgradeError(
+                f"it has {suffix} files and no {lacking}. Copy that too, or wait for the save to end.", path=folder
+            )
+    if configured:
+        with blaming(folder):
+            to_settings(safetensors_file.read_json(os.path.join(folder, CONFIG)))
+        wanted = " or ".join(WEIGHTS[::2])
+        raise UpgradeError(f"it has {CONFIG} and no weights. Download {wanted} into it.", path=folder)
+    example = next((f", such as {os.path.join(folder, name)}" for name in names if name.endswith(".pt")), "")
+    raise UpgradeError(f"it is a folder. Name a checkpoint file{example}.", path=folder)
+
+
+def _read_dcp_of(path: str) -> Checkpoint:
+    folder = os.path.dirname(path) or "."
+    if not os.path.exists(os.path.join(folder, METADATA)):
+        raise UpgradeError(f"no {METADATA} is beside it. Copy that too, or wait for the save to end.", path=path)
+    checkpoint = read_dcp(folder)
+    if os.path.basename(path) not in map(os.path.basename, checkpoint.companions):
+        raise UpgradeError(f"it is left from another save than the {METADATA} beside it.", path=path)
+    return checkpoint
+
+
+def read_checkpoint(path: str, disk: Disk | None = None) -> Checkpoint:
+    """Open any form, reading no more tensor data than a few numbers and samples."""
+    if os.path.isdir(path):
+        return _read_folder(path)
+    if os.path.isfile(path) and os.path.basename(path) == CONFIG:
+        return _read_folder(os.path.dirname(path) or ".", dcp=False)
+    if os.path.isfile(path) and _is_dcp(path):
+        return _read_dcp_of(path)
+    if _is_safetensors(entry := _entry(path)) or _is_transformers(entry) or entry != path:
+        return _read_weights(path, entry)
+    disk = disk or Disk()
+    names = disk.names_in(os.path.dirname(path))
+    if os.path.basename(path) not in names and ranks_among(path, names):
+        return read_set(path, disk)
+    if os.path.basename(path) not in names and (reason := parts.only_in_parts(path, names)):
+        raise UpgradeError(reason, path=path)
+    source = disk.read(path)
+    with blaming(path):
+        state = todays_state(source.content)
+        if not is_shard(path, state):
+            return read_single(source, state)
+    return read_set(path, disk, source)

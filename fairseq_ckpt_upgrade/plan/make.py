@@ -1,0 +1,200 @@
+"""Fits a checkpoint to a target. Every problem is found before a byte moves."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from ..catalog.parts import unconvertible
+from ..checkpoint.symbols import Vocabulary
+from ..checkpoint.ties import regrouped, shared_storage
+from ..checkpoint.value import MODULE_VERSIONS, Checkpoint, is_bookkeeping
+from ..errors import UpgradeError
+from ..options import Options
+from ..report import Report, fold
+from ..rules.index import apply_built_in
+from ..rules.legacy import Context
+from ..rules.registry import REGISTERED, Registered
+from ..tensors.lazy import LazyTensor, Origin, Weights
+from . import edits
+from .check import fit
+from .follow_moments import follow_ema, follow_optimizer, kept_layout
+from .match_rows import match_rows
+from .request import Draft, Request
+from .target import Target
+
+
+@dataclass
+class Plan:
+    # Under the target's names. What it lacks keeps the model's own initialisation.
+    result: Checkpoint
+    report: Report
+    vocabularies: dict[str, Vocabulary]
+    # The file that each side's old words were read from.
+    dictionaries: dict[str, str]
+    # The target's names, 0.12.2's duplicates among them.
+    model_names: list[str]
+    evidence_files: list[str]
+    # By side: why its rows could not be reordered.
+    immovable: dict[str, str]
+
+
+def _with_origins(checkpoint: Checkpoint) -> Weights:
+    """Label each tensor with its name. Tied names get one label, if their values really are equal."""
+    weights: Weights = {name: Origin(name, tensor).whole() for name, tensor in checkpoint.weights.items()}
+    for alias, name in checkpoint.ties.items():
+        first, second = checkpoint.weights[name], checkpoint.weights[alias]
+        if first != second:
+            from ..tensors.arrays import largest_difference
+
+            if first.shape != second.shape or largest_difference(first, second, stop_early=True):
+                continue
+        weights[alias] = weights[name]
+    return weights
+
+
+def _record(draft: Draft, rule: str, weights: Weights, attachments: dict[str, Any]) -> None:
+    before = draft.weights
+    touched = [name for name in before if weights.get(name) != before[name]] + [
+        name for name in weights if name not in before
+    ]
+    touched += [name for name in draft.attachments if name not in attachments]
+    if touched := [name for name in touched if not is_bookkeeping(name)]:
+        draft.report.rules[rule] = touched
+    draft.weights, draft.attachments = weights, attachments
+
+
+def _run_registered(draft: Draft) -> None:
+    def call(hook: Registered, state_dict: dict[str, Any]) -> None:
+        for prefix in hook.prefixes(list(state_dict)):
+            returned = hook.function(state_dict, prefix)
+            if isinstance(returned, dict) and returned is not state_dict:
+                state_dict.clear()
+                state_dict.update(returned)
+
+    applied = draft.checkpoint.provenance.rules if draft.checkpoint.provenance else []
+    for name, hook in REGISTERED.items():
+        if name in applied and "#" not in name:  # a numbered name may be another hook's now
+            draft.report.notes.append(f"The hook {name} has changed this file already, and was not run again.")
+            continue
+        from ..rules.deferred import run_hook
+
+        _record(
+            draft, name, *run_hook(f"the hook {name}", functools.partial(call, hook), draft.weights, draft.attachments)
+        )
+
+
+def _upgrade(draft: Draft) -> None:
+    """Built-in rules, the user's edits and hooks, then rows by symbol."""
+    target = draft.request.target
+    wanted = None if target is None or draft.options.rename else target.tensors
+    draft.weights, draft.report.rules = apply_built_in(draft.weights, Context(draft.checkpoint.settings, wanted))
+    upgraded = dict(draft.weights)
+    edits.skip(draft)
+    edits.rename(draft)
+    _run_registered(draft)
+    edits.keep_layers(draft)
+    edits.resize_positions(draft)
+    draft.tied_before_rows = shared_storage(draft.weights)
+    match_rows(draft, upgraded)
+
+
+def _left_to_model(draft: Draft, target: Target) -> list[str]:
+    """Shown to the model's methods as its own values. Without a `version`, they would remove a new final norm."""
+    names = [name for name in target.tensors if name in draft.skipped and name not in draft.weights]
+    for name in target.tensors:
+        if name.endswith(".version"):
+            stack = name[: -len("version")]
+            new_norm = any(fnmatch.fnmatchcase(f"{stack}layer_norm.weight", glob) for glob in draft.options.allow_new)
+            if new_norm or not any(key.startswith(stack) and not is_bookkeeping(key) for key in draft.weights):
+                names.append(name)
+    return names
+
+
+def _fit_to_model(draft: Draft, target: Target) -> Weights:
+    as_read, versions = draft.weights, draft.checkpoint.trainer_state.get(MODULE_VERSIONS, {})
+    if target.own_methods is not None:
+        try:
+            _record(
+                draft,
+                "the model's own methods",
+                *target.own_methods(as_read, draft.attachments, _left_to_model(draft, target), versions),
+            )
+        except UpgradeError as error:
+            draft.refuse(error)
+        if target.restructured:
+            draft.report.warnings.append(
+                f"To fit the file, the model's own method added or removed {fold(target.restructured)}."
+            )
+        remaining = {run.source for tensor in draft.weights.values() for run in tensor.runs}
+        draft.report.unused += [
+            n
+            for n, t in as_read.items()
+            if n not in draft.weights and not is_bookkeeping(n) and t.runs and t.runs[0].source not in remaining
+        ]
+    return fit(draft, target, as_read)
+
+
+def _criterion(draft: Draft, target: Target) -> Weights:
+    stored: Weights = draft.checkpoint.trainer_state.get("criterion") or {}
+    if wrong := [
+        name for name, spec in target.criterion.items() if name not in stored or stored[name].shape != spec.shape
+    ]:
+        if draft.request.keep_optimizer:
+            draft.problems.append(
+                f"the criterion has {fold(wrong)}, which the file lacks in that shape. Start it anew with "
+                f"{draft.request.without_optimizer}."
+            )
+        draft.report.new += [f"criterion.{name}" for name in wrong]
+    return {name: stored[name] for name in target.criterion if name not in wrong}
+
+
+def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Plan:
+    """Raises UpgradeError with every problem."""
+    if reason := unconvertible(checkpoint):
+        raise UpgradeError(reason, path=checkpoint.path)
+    form = f"{checkpoint.shard_count} {checkpoint.form}" if checkpoint.shard_count else checkpoint.form
+    report = Report(
+        checkpoint.path, form, request.action, notes=list(checkpoint.notes), warnings=list(checkpoint.warnings)
+    )
+    draft = Draft(checkpoint, options, request, report, _with_origins(checkpoint), dict(checkpoint.attachments))
+    target = request.target
+    result = dataclasses.replace(checkpoint, optimizer=None, ema={})
+    try:
+        _upgrade(draft)
+        weights = draft.weights if target is None else _fit_to_model(draft, target)
+    except UpgradeError as error:
+        draft.refuse(error)
+        raise UpgradeError(*draft.problems, path=checkpoint.path) from error
+    if target is None:
+        result.ties = regrouped(shared_storage({n: t for n, t in weights.items() if not is_bookkeeping(n)}))
+        draft.problems += [
+            f"{alias} and {name} are one parameter, and would get different rows. Give both one dictionary."
+            for alias, name in draft.tied_before_rows.items()
+            if weights[alias] != weights[name] and not draft.problems
+        ][:1]
+        result.attachments, result.layout = draft.attachments, kept_layout(draft, result.ties)
+        for option in ("allow_new", "allow_unused"):
+            if getattr(options, option):
+                draft.warn_idle(f"{options.flag(option)} changes nothing without the training command.")
+    else:
+        result.ties, result.layout = dict(target.ties), target.layout
+        result.attachments = {name: value for name, value in draft.attachments.items() if target.takes(name)}
+        result.trainer_state = {**checkpoint.trainer_state, "criterion": _criterion(draft, target) or None}
+    if request.keep_optimizer and not draft.problems:
+        try:
+            result.optimizer = follow_optimizer(draft, weights, result.ties)
+        except UpgradeError as error:
+            draft.refuse(error, f" To go on without optimizer state, pass {request.without_optimizer}.")
+    if draft.problems:
+        raise UpgradeError(*draft.problems, path=checkpoint.path)
+    if request.keep_ema:
+        result.ema = follow_ema(draft, weights)
+    report.loaded = sum(not is_bookkeeping(name) for name in weights)
+    resolve = functools.lru_cache(maxsize=None)(LazyTensor.resolved)
+    result.weights = {name: resolve(tensor) for name, tensor in weights.items()}
+    names = list(target.tensors if target else weights)
+    return Plan(result, report, draft.vocabularies, draft.dictionaries, names, draft.evidence_files, draft.immovable)

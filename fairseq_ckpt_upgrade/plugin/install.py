@@ -1,0 +1,29 @@
+"""Makes fairseq load through the engine."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+
+from ..compat._fairseq_ckpt_upgrade_startup import watch
+from ..compat.patching import OTHER_VERSION, apply_patches
+from ..compat.versions import warn_if_untested
+from ..errors import UpgradeError
+
+
+@functools.lru_cache(maxsize=None)
+def install() -> None:
+    """Make fairseq load checkpoints through this package. All or nothing, and safe to repeat."""
+    watch()
+    try:
+        importlib.import_module("fairseq")
+    except ImportError as error:
+        raise UpgradeError(f"The plugin needs fairseq ({error}). In our folder, run: pip install '.[train]'") from error
+    try:
+        from ..compat import cpu, fairscale_fixes, fairseq_fixes
+        from . import decoding, options, pretrained, resuming, saving, training
+    except ImportError as error:
+        raise UpgradeError(f"can't patch this fairseq: {error}. {OTHER_VERSION}") from error
+    parts = (fairseq_fixes, cpu, fairscale_fixes, options, training, resuming, saving, decoding, pretrained)
+    apply_patches(patch for part in parts for patch in part.PATCHES)
+    warn_if_untested()

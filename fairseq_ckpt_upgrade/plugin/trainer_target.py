@@ -1,0 +1,67 @@
+"""What a training command builds: its `Target`, its ranks and its kind of optimizer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from ..live.cluster import Cluster
+from ..live.load_into import target_of
+from ..live.model import LiveModel
+from ..plan.target import OptimizerTarget, Target
+from .options import settings_of
+
+
+def cluster_of(trainer: Any) -> Cluster:
+    return (
+        Cluster(alone=True) if trainer.data_parallel_world_size == 1 else Cluster(trainer.data_parallel_process_group)
+    )
+
+
+def left_to_fairseq(cfg: Any) -> str | None:
+    """A feature whose checkpoints the engine does not model."""
+    features = {
+        "--model-parallel-size": cfg.common.model_parallel_size > 1,
+        "--pipeline-model-parallel": cfg.distributed_training.pipeline_model_parallel,
+        "--tpu": cfg.common.tpu,
+        "--base-layers": (getattr(cfg.model, "base_layers", 0) or 0) > 0,
+        "--mha-heads-to-keep": getattr(cfg.model, "mha_heads_to_keep", -1) not in (-1, None),
+        "--ffn-blocks-to-remove": getattr(cfg.model, "ffn_blocks_to_remove", -1) not in (-1, None),
+    }
+    return next((flag for flag, used in features.items() if used), None)
+
+
+def is_fsdp(cfg: Any) -> bool:
+    return bool(cfg.distributed_training.ddp_backend == "fully_sharded")
+
+
+def optimizer_wrapper(cfg: Any) -> str | None:
+    """The class that `Trainer` puts around the optimizer."""
+    common = cfg.common
+    if cfg.optimization.use_bmuf:
+        return "FairseqBMUF"
+    if (is_fsdp(cfg) and common.fp16) or common.memory_efficient_fp16 or common.memory_efficient_bf16:
+        return "MemoryEfficientFP16Optimizer"
+    return "AMPOptimizer" if common.amp else "FP16Optimizer" if common.fp16 or common.bf16 else None
+
+
+def training_target(cfg: Any, task: Any, model: LiveModel, criterion: nn.Module, world_size: int) -> Target:
+    target = target_of(model, settings_of(cfg), task)
+    common = cfg.common
+    own = LiveModel(criterion)
+    target.criterion = {
+        name: spec._replace(trainable=spec.trainable and name not in own.ties) for name, spec in own.tensors.items()
+    }
+    target.optimizer = OptimizerTarget(
+        target.settings.get("optimizer"),
+        type(criterion).__name__,
+        flat=common.fp16 and not (is_fsdp(cfg) or common.memory_efficient_fp16 or common.fp16_no_flatten_grads),
+        world_size=world_size if is_fsdp(cfg) else 1,
+        scaled=bool(getattr(cfg.optimizer, "fp16_adam_stats", False)),
+    )
+    return target
+
+
+def language_lists(target: Target) -> tuple[str, ...]:
+    return tuple(filter(None, [target.settings.get("lang_dict")]))

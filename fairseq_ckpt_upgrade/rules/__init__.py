@@ -1,0 +1,1 @@
+"""Old names to today's, by built-in rules and users' hooks."""

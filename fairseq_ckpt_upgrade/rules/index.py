@@ -1,0 +1,52 @@
+"""The ordered index of built-in rules.
+
+To add a rule: write a generator in `legacy.py` that yields each old name with what replaces it, list it
+below, and add a before-and-after case to tests/test_rules.py.
+"""
+
+from __future__ import annotations
+
+from typing import Callable
+
+from ..errors import UpgradeError
+from ..tensors.lazy import Weights
+from . import legacy
+from .legacy import Changes, Context
+
+# Files and reports hold these names.
+BUILT_IN: dict[str, Callable[[Weights, Context], Changes]] = {
+    "drop-bettertransformer-duplicates": legacy.drop_bettertransformer_duplicates,
+    "rename-roberta-decoder": legacy.rename_roberta_decoder,
+    "rename-roberta-embedding-norm": legacy.rename_roberta_embedding_norm,
+    "split-fused-attention": legacy.split_fused_attention,
+    "rename-unequal-attention": legacy.rename_unequal_attention,
+    "name-layer-norms": legacy.name_layer_norms,
+    "add-output-projection": legacy.add_output_projection,
+    "keep-final-norm": legacy.keep_final_norm,
+    "drop-sinusoidal-tables": legacy.drop_sinusoidal_tables,
+    "refuse-unversioned-adaptive-softmax": legacy.refuse_unversioned_adaptive_softmax,
+}
+
+
+def replace_names(weights: Weights, changes: dict[str, Weights], rule: str) -> Weights:
+    """Put each replacement in the place of the old name. Nothing is overwritten."""
+    result: Weights = {}
+    came_from: dict[str, str] = {}
+    for old, tensor in weights.items():
+        for new, value in changes.get(old, {old: tensor}).items():
+            if came_from.setdefault(new, old) != old:
+                raise UpgradeError(
+                    f"{rule} would make {new} from both {came_from[new]} and {old}. Only one can be kept."
+                )
+            result[new] = value
+    return result
+
+
+def apply_built_in(weights: Weights, context: Context) -> tuple[Weights, dict[str, list[str]]]:
+    """The upgraded weights, and the names that each rule touched."""
+    applied = {}
+    for name, rule in BUILT_IN.items():
+        if changes := dict(rule(weights, context)):
+            weights = replace_names(weights, changes, f"the rule {name}")
+            applied[name] = list(changes)
+    return weights, applied

@@ -1,0 +1,1 @@
+"""Tensors as runs of bytes. Nothing here knows fairseq."""

@@ -1,0 +1,169 @@
+"""Lazy tensors that are more than a list of runs: strided views, changes of dtype and means."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+from ..errors import UpgradeError
+from .dtypes import DTYPES
+from .lazy import LazyTensor, Source, concatenate
+
+
+class Derived(Source):
+    base: LazyTensor
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        return [self.base]
+
+
+class Strided(Derived):
+    """A view that isn't contiguous. It is gathered whole, and only the latest one is kept."""
+
+    def __init__(self, base: LazyTensor, shape: Sequence[int], strides: Sequence[int]) -> None:
+        self.base, self.shape, self.strides = base, tuple(shape), tuple(strides)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = _gather(self)[offset : offset + len(buffer)]
+
+
+@functools.lru_cache(maxsize=1)
+def _gather(view: Strided) -> memoryview:
+    import numpy as np
+
+    size = view.base.itemsize
+    base = np.frombuffer(view.base.read(), f"u{size}" if size <= 8 else "c16")
+    return memoryview(np.lib.stride_tricks.as_strided(base, view.shape, [s * size for s in view.strides]).tobytes())
+
+
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from a view's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)) if all(shape) else 0
+
+
+def as_strided(base: LazyTensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> LazyTensor:
+    if not all(shape):
+        return LazyTensor.zeros(base.dtype, shape)
+    span = base.elements(offset, offset + reach(shape, strides))
+    if all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)):
+        return span.reshape(shape)
+    return LazyTensor.over(Strided(span, shape, strides), base.dtype, shape)
+
+
+def box(tensor: LazyTensor, offsets: Sequence[int], sizes: Sequence[int]) -> LazyTensor:
+    """`sizes` elements along each axis, from `offsets` on."""
+    cut = [axis for axis, size in enumerate(sizes) if size != tensor.shape[axis]]
+    if not cut or not all(sizes):
+        return LazyTensor.zeros(tensor.dtype, sizes) if cut else tensor
+    strides = [math.prod(tensor.shape[axis + 1 :]) for axis in range(len(sizes))]
+    first = sum(offset * stride for offset, stride in zip(offsets, strides))
+    indices = itertools.product(*map(range, sizes[: cut[-1]]))
+    starts = (first + sum(i * stride for i, stride in zip(index, strides)) for index in indices)
+    length = sizes[cut[-1]] * strides[cut[-1]]
+    return concatenate([tensor.elements(start, start + length) for start in starts], sizes)
+
+
+class Cast(Derived):
+    def __init__(self, base: LazyTensor, dtype: str, name: str) -> None:
+        self.base, self.dtype, self.name = base, dtype, name
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        from . import arrays
+
+        size = DTYPES[self.dtype].size
+        values = arrays.to_array(self.base.elements(offset // size, (offset + len(buffer)) // size))
+        data = arrays.encode(values, self.dtype)
+        if arrays.overflowed(values, arrays.decode(data, self.dtype)):
+            raise UpgradeError(f"{self.name} has values too large for {self.dtype}. Use bfloat16 or float32.")
+        buffer[:] = data
+
+
+def cast(tensor: LazyTensor, dtype: str, name: str) -> LazyTensor:
+    return tensor if tensor.dtype == dtype else LazyTensor.over(Cast(tensor, dtype, name), dtype, tensor.shape)
+
+
+class _Negated(Derived):
+    def __init__(self, base: LazyTensor, real: bool, imaginary: bool) -> None:
+        self.base, self.real, self.imaginary = base, real, imaginary
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        from . import arrays
+
+        size = self.base.itemsize
+        values = arrays.to_array(self.base.elements(offset // size, (offset + len(buffer)) // size))
+        if self.real:
+            values = -values
+        buffer[:] = arrays.encode(values if self.real == self.imaginary else values.conj(), self.base.dtype)
+
+
+def negated(tensor: LazyTensor, real: bool, imaginary: bool) -> LazyTensor:
+    """With the sign of either part changed."""
+    return LazyTensor.over(_Negated(tensor, real, imaginary), tensor.dtype, tensor.shape)
+
+
+def join_widest(parts: Sequence[LazyTensor], name: str) -> LazyTensor:
+    """Join floating-point tensors end to end, in a dtype that holds them all."""
+    dtypes = {part.dtype for part in parts}
+    dtype = dtypes.pop() if len(dtypes) == 1 else "float64" if "float64" in dtypes else "float32"
+    return concatenate([cast(part, dtype, name) for part in parts])
+
+
+class _Mean(Source):
+    def __init__(self, parts: Sequence[LazyTensor]) -> None:
+        self._parts = parts
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        return self._parts
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        from . import arrays
+
+        total = arrays.decode(buffer, "float32")
+        total[:] = 0
+        for part in self._parts:
+            total += arrays.to_array(part.elements(offset // 4, offset // 4 + len(total)))
+        total /= len(self._parts)
+
+
+def mean(parts: Sequence[LazyTensor]) -> LazyTensor:
+    """Summed in float32, a chunk at a time."""
+    return LazyTensor.over(_Mean(parts), "float32", parts[0].shape)
+
+
+class _Tiled(Derived):
+    """Boxes side by side. `base` holds them end to end."""
+
+    def __init__(self, shape: Sequence[int], corners: Sequence[Sequence[int]], tiles: Sequence[LazyTensor]) -> None:
+        self.base, self.shape = concatenate(tiles), tuple(shape)
+        starts = itertools.accumulate([0, *(tile.numel for tile in tiles)])
+        self.places = [(start, corner, tile.shape) for start, corner, tile in zip(starts, corners, tiles)]
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        import numpy as np
+
+        kind = f"u{self.base.itemsize}" if self.base.itemsize <= 8 else "c16"
+        row_bytes = math.prod(self.shape[1:]) * self.base.itemsize
+        first, last = offset // row_bytes, -(-(offset + len(buffer)) // row_bytes)
+        rows = np.empty((last - first, *self.shape[1:]), kind)
+        for start, corner, shape in self.places:
+            top, bottom = max(first, corner[0]), min(last, corner[0] + shape[0])
+            if top < bottom:
+                tile = (
+                    self.base.elements(start, start + math.prod(shape))
+                    .reshape(shape)
+                    .rows(top - corner[0], bottom - corner[0])
+                )
+                across = (slice(at, at + size) for at, size in zip(corner[1:], shape[1:]))
+                rows[(slice(top - first, bottom - first), *across)] = np.frombuffer(tile.read(), kind).reshape(
+                    tile.shape
+                )
+        buffer[:] = rows.data.cast("B")[offset - first * row_bytes :][: len(buffer)]
+
+
+def tiled(shape: Sequence[int], corners: Sequence[Sequence[int]], tiles: Sequence[LazyTensor]) -> LazyTensor:
+    """The tensor that these boxes cover. They are sorted by their corners."""
+    if all(tile.shape[1:] == tuple(shape[1:]) for tile in tiles):
+        return concatenate(tiles, shape)
+    return LazyTensor.over(_Tiled(shape, corners, tiles), tiles[0].dtype, shape)

@@ -1,0 +1,222 @@
+"""Lazy tensors: a dtype, a shape and runs of bytes that are read only when asked for.
+
+Slicing, joining and reordering make another list of runs and allocate nothing.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import math
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Callable, Dict, NamedTuple
+
+from .dtypes import DTYPES
+
+CHUNK_BYTES = 4 << 20
+
+
+class Source:
+    """Bytes that can be read at any offset."""
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        raise NotImplementedError
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        """The tensors that these bytes are derived from."""
+        return ()
+
+
+class Zeros(Source):
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = bytes(len(buffer))
+
+
+_ZEROS = Zeros()
+
+
+class Computed(Source):
+    """Bytes that are made on first use, and kept."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
+
+    @functools.cached_property
+    def _data(self) -> memoryview:
+        return memoryview(self._make()).cast("B")
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self._data[offset : offset + len(buffer)]
+
+
+class Literal(Source):
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = memoryview(self.data)[offset : offset + len(buffer)]
+
+
+class Labelled(Source):
+    """Another tensor's bytes, under a label that survives slicing. `resolved` removes it."""
+
+    def __init__(self, tensor: LazyTensor) -> None:
+        self.tensor = tensor
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        _read_runs(self.tensor.cut(offset, offset + len(buffer)), buffer)
+
+    def whole(self) -> LazyTensor:
+        return LazyTensor.over(self, self.tensor.dtype, self.tensor.shape)
+
+
+class Origin(Labelled):
+    """Bytes of the file's tensor `name`, so that its optimizer state can follow them."""
+
+    def __init__(self, name: str, tensor: LazyTensor) -> None:
+        super().__init__(tensor)
+        self.name = name
+
+
+class Fresh(Labelled):
+    """Values that start anew, such as a new symbol's row: they have no history to follow."""
+
+
+class Run(NamedTuple):
+    source: Source
+    offset: int
+    length: int
+
+
+def _read_runs(runs: Iterable[Run], buffer: memoryview) -> None:
+    position = 0
+    for source, offset, length in runs:
+        source.read_into(offset, buffer[position : position + length])
+        position += length
+
+
+def _joined(runs: Iterable[Run]) -> tuple[Run, ...]:
+    result: list[Run] = []
+    for run in runs:
+        last = result[-1] if result else None
+        if last and last.source is run.source and (run.source is _ZEROS or last.offset + last.length == run.offset):
+            result[-1] = Run(last.source, last.offset, last.length + run.length)
+        elif run.length:
+            result.append(run)
+    return tuple(result)
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """A contiguous, little-endian tensor. Two are equal when they are the same bytes of the same sources."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    runs: tuple[Run, ...]
+
+    @classmethod
+    def over(cls, source: Source, dtype: str, shape: Sequence[int]) -> LazyTensor:
+        return cls.of_runs(dtype, shape, [Run(source, 0, math.prod(shape) * DTYPES[dtype].size)])
+
+    @classmethod
+    def of_runs(cls, dtype: str, shape: Sequence[int], runs: Iterable[Run]) -> LazyTensor:
+        return cls(dtype, tuple(shape), _joined(runs))
+
+    @classmethod
+    def zeros(cls, dtype: str, shape: Sequence[int]) -> LazyTensor:
+        return cls.over(_ZEROS, dtype, shape)
+
+    @classmethod
+    def of_number(cls, value: float, dtype: str, shape: Sequence[int] = ()) -> LazyTensor:
+        data = struct.pack("<" + DTYPES[dtype].struct_code, value)
+        return cls.over(Literal(data[-DTYPES[dtype].size :]), dtype, shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype].size
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.itemsize
+
+    @functools.cached_property
+    def _ends(self) -> list[int]:
+        return list(itertools.accumulate(run.length for run in self.runs))
+
+    def cut(self, start: int, stop: int) -> Iterator[Run]:
+        """The runs that hold bytes `start:stop`."""
+        if not 0 <= start <= stop <= self.nbytes:
+            raise IndexError(f"bytes {start}:{stop} of {self.nbytes}")
+        index = bisect.bisect_right(self._ends, start)
+        while start < stop:
+            source, offset, length = self.runs[index]
+            end = self._ends[index]
+            taken = min(stop, end) - start
+            yield Run(source, offset + length - (end - start), taken)
+            start += taken
+            index += 1
+
+    def elements(self, start: int, stop: int) -> LazyTensor:
+        return LazyTensor(self.dtype, (stop - start,), tuple(self.cut(start * self.itemsize, stop * self.itemsize)))
+
+    def rows(self, start: int, stop: int) -> LazyTensor:
+        width = math.prod(self.shape[1:])
+        return self.elements(start * width, stop * width).reshape((stop - start, *self.shape[1:]))
+
+    def reshape(self, shape: Sequence[int]) -> LazyTensor:
+        if math.prod(shape) != self.numel:
+            raise ValueError(f"can't reshape {self.shape} to {shape}")
+        return LazyTensor(self.dtype, tuple(shape), self.runs)
+
+    def chunks(self, elements: int | None = None) -> Iterator[LazyTensor]:
+        step = elements or CHUNK_BYTES // self.itemsize
+        for start in range(0, self.numel, step):
+            yield self.elements(start, min(start + step, self.numel))
+
+    def resolved(self) -> LazyTensor:
+        """The same tensor without labels."""
+
+        def expand(runs: Iterable[Run]) -> Iterator[Run]:
+            for run in runs:
+                if isinstance(run.source, Labelled):
+                    yield from expand(run.source.tensor.cut(run.offset, run.offset + run.length))
+                else:
+                    yield run
+
+        return LazyTensor.of_runs(self.dtype, self.shape, expand(self.runs))
+
+    def read_into(self, buffer: memoryview) -> None:
+        _read_runs(self.runs, buffer)
+
+    def read(self) -> bytearray:
+        data = bytearray(self.nbytes)
+        self.read_into(memoryview(data))
+        return data
+
+    def loaded(self) -> LazyTensor:
+        """A copy that no longer needs its file. For small tensors."""
+        return LazyTensor.over(Literal(bytes(self.read())), self.dtype, self.shape)
+
+    def item(self) -> Any:
+        """The first element."""
+        code = "<" + DTYPES[self.dtype].struct_code
+        return struct.unpack(code, self.elements(0, 1).read().rjust(struct.calcsize(code), b"\0"))[0]
+
+
+Weights = Dict[str, LazyTensor]
+
+
+def concatenate(parts: Sequence[LazyTensor], shape: Sequence[int] | None = None) -> LazyTensor:
+    """Join tensors of one dtype end to end."""
+    if len({part.dtype for part in parts}) != 1:
+        raise ValueError("can't join tensors of different dtypes")
+    runs = (run for part in parts for run in part.runs)
+    whole = LazyTensor.of_runs(parts[0].dtype, (sum(part.numel for part in parts),), runs)
+    return whole if shape is None else whole.reshape(shape)
