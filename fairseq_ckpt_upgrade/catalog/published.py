@@ -8,7 +8,7 @@ from typing import Any
 
 from ..checkpoint.symbols import DATA_TAGS, MASK, language_code, todays_codes
 from .languages import M2M_100, MBART_50, MBART_CC25, NLLB_200
-from .tasks import MULTILINGUAL, appended_by, listed, paired_languages
+from .tasks import MULTILINGUAL, listed, paired_languages, task_of
 
 _BART_KEYS = (
     "encoder.layernorm_embedding.weight",
@@ -51,8 +51,8 @@ class PublishedModel:
         if settings.get("task") in self.tasks:
             return True
         # A finetune keeps the architecture but, under a task with languages, brings a list of its own.
-        appended = appended_by(settings)
-        own_list = appended is not None and appended.has_languages and settings.get("arch") != "denoising_large"
+        task = task_of(settings)
+        own_list = task is not None and task.has_languages and settings.get("arch") != "denoising_large"
         return not own_list and str(settings.get("arch")).startswith(self.architectures)
 
 

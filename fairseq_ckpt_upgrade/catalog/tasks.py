@@ -1,4 +1,4 @@
-"""The rows that each of fairseq's tasks appends to a dictionary, as stored settings describe them."""
+"""fairseq's tasks: the rows that each appends to a dictionary, and the flags that make it do so again."""
 
 from __future__ import annotations
 
@@ -6,18 +6,43 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..checkpoint.symbols import DATA_TAGS, MASK, language_code
+from .sizes import Dimension, Size, Stored, stored
 
-_PLAIN: tuple[str, ...] = ("translation", "translation_lev", "translation_from_pretrained_xlm", "language_modeling")
-_PLAIN += ("audio_pretraining", "audio_finetuning", "hubert_pretraining", "speech_to_text")
-_MASKED = ("denoising", "masked_lm", "sentence_prediction", "sentence_ranking")
-_BART_STYLE = ("multilingual_denoising", "translation_from_pretrained_bart")
 MULTILINGUAL = "translation_multi_simple_epoch"
 
 
-class Appended(NamedTuple):
-    has_languages: bool
-    tail: tuple[str, ...]
+class Task(NamedTuple):
+    has_languages: bool = False
+    tail: tuple[str, ...] = ()
     spelling: str = "[{}]"
+    # The type of its `langs`, where it takes such a list, and the switch that makes it append them.
+    langs: type | None = None
+    switch: str = ""
+    flags: tuple[Size, ...] = ()
+
+
+_PAIR, _SAMPLE = stored("source_lang target_lang"), stored("tokens_per_sample")
+_PAIRS = stored("lang_pairs encoder_langtok decoder_langtok")
+_HEAD: tuple[Size, ...] = (
+    Stored("criterion", "sentence_prediction"),
+    Stored("classification_head_name", "sentence_classification_head"),
+    Dimension("num_classes", "classification_heads.{classification_head_name}.out_proj.weight", 0, or_stored=True),
+    *stored("regression_target pooler_activation_fn"),
+)
+TASKS = {
+    "translation": Task(flags=_PAIR),
+    "translation_from_pretrained_bart": Task(True, (MASK,), langs=str, flags=_PAIR),
+    MULTILINGUAL: Task(True, (), "__{}__", list, flags=(*_PAIRS, Stored("lang_tok_style"))),
+    "multilingual_translation": Task(True, (), "__{}__", flags=_PAIRS),
+    "multilingual_denoising": Task(True, (MASK,), langs=str, switch="add_lang_token", flags=_SAMPLE),
+    "denoising": Task(tail=(MASK,), flags=_SAMPLE),
+    "masked_lm": Task(tail=(MASK,), flags=_SAMPLE),
+    "language_modeling": Task(flags=_SAMPLE),
+    "sentence_prediction": Task(tail=(MASK,), flags=_HEAD),
+    "sentence_ranking": Task(tail=(MASK,)),
+    **dict.fromkeys(("translation_lev", "translation_from_pretrained_xlm", "speech_to_text"), Task()),
+    **dict.fromkeys(("audio_pretraining", "audio_finetuning", "hubert_pretraining"), Task()),
+}
 
 
 def listed(value: Any) -> list[str]:
@@ -26,23 +51,17 @@ def listed(value: Any) -> list[str]:
     return [str(item) for item in items if str(item).strip()]
 
 
-def appended_by(settings: Mapping[str, Any]) -> Appended | None:
-    """None for a task that we don't know."""
-    task = settings.get("task")
-    if task in _PLAIN:
-        return Appended(False, ())
-    if task in _MASKED:
-        return Appended(False, (MASK,))
-    if task in _BART_STYLE:
-        return Appended(True, (MASK,))
-    if task == "multilingual_translation":
-        return Appended(bool(settings.get("encoder_langtok") or settings.get("decoder_langtok")), (), "__{}__")
-    if task == MULTILINGUAL:
+def task_of(settings: Mapping[str, Any]) -> Task | None:
+    """As these settings make it. None for a task that we don't know."""
+    task = TASKS.get(str(settings.get("task")))
+    if task and task.has_languages and task.langs is None:  # it appends those of its pairs, if it uses them
+        return task._replace(has_languages=bool(settings.get("encoder_langtok") or settings.get("decoder_langtok")))
+    if task and settings["task"] == MULTILINGUAL:
         mbart = settings.get("lang_tok_style") == "mbart"
         masked = mbart or "mono_dae" in listed(settings.get("extra_data"))
         tags = DATA_TAGS if settings.get("add_data_source_prefix_tags") else ()
-        return Appended(True, ((MASK,) if masked else ()) + tags, "[{}]" if mbart else "__{}__")
-    return None
+        return task._replace(tail=(MASK,) * masked + tags, spelling="[{}]" if mbart else task.spelling)
+    return task
 
 
 def paired_languages(settings: Mapping[str, Any]) -> list[str]:

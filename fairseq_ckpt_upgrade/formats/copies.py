@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..catalog.conventions import OFTEN_TIED
 from ..catalog.duplicates import copied_from
 from ..checkpoint.value import is_bookkeeping
 from ..tensors.lazy import LazyTensor, Weights
 
 _FIRST_ELEMENTS = 16
 _SAMPLE_ELEMENTS = 4096
-_EMBEDDINGS = ("embed_tokens.weight", "output_projection.weight", "lm_head.weight")
 
 
 def _samples(tensor: LazyTensor) -> bytes:
@@ -61,7 +61,7 @@ def likely_copies(weights: Weights, known: Mapping[str, str], trained: bool) -> 
     strength of this alone. The plan compares them whole.
     """
     names = [name for name in weights if name not in known]
-    copies = _equal_in_samples(weights, (name for name in names if name.endswith(_EMBEDDINGS)))
+    copies = _equal_in_samples(weights, filter(OFTEN_TIED.fullmatch, names))
     # Vectors may be equal by chance, or never have had a gradient, so they count only with their module.
     matrices = (name for name in names if trained and len(weights[name].shape) > 1 and not copied_from(name, weights))
     shared: dict[str, str] = {}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import nn
 
-from ..catalog import matrices
+from ..catalog.structure import Structure, side_of
 from ..checkpoint.flat_layout import Layout, Member, ParameterBlock, Unit, join
 from ..checkpoint.symbols import Vocabulary
 from ..errors import UpgradeError
@@ -141,10 +142,10 @@ class LiveModel:
                 unit._use_fp32_param_shard()
 
     def _dictionaries(self, task: Any) -> Iterator[tuple[str, Any]]:
-        for name in filter(matrices.is_by_symbol, self.tensors):
+        for name in itertools.chain(*Structure(self.tensors).by_side(self.tensors).values()):
             while name:
                 name = name.rpartition(".")[0]
-                yield matrices.side_of(name + "."), vars(self.modules[name]).get("dictionary")
+                yield side_of(name + "."), vars(self.modules[name]).get("dictionary")
                 if name in ("encoder", "decoder") or name.endswith((".encoder", ".decoder")):
                     break
         for side in ("source", "target"):

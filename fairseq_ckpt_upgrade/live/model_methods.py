@@ -13,6 +13,8 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import nn
 
+from ..catalog.conventions import RESTRUCTURED
+from ..catalog.family import pattern
 from ..checkpoint.flat_layout import join
 from ..errors import UpgradeError
 from ..plan.target import Initial, Target
@@ -163,18 +165,7 @@ class MethodRunner:
             if name not in old or name not in saved or old[name].shape != saved[name].shape
         ]
         if differing and self.model.is_sharded:
-            if any("classification_heads." in name for name in differing):
-                fix = "Leave out --load-checkpoint-heads, and build the head with --classification-head-name."
-            elif all(name.startswith("decoder.layer_norm.") for name in differing):
-                fix = (
-                    "The file has no final norm: pass --no-decoder-final-norm, or leave out --decoder-normalize-before."
-                )
-            elif all(".layer_norm." in name for name in differing):
-                fix = (
-                    "The file has no final norms: leave out --encoder-normalize-before and --decoder-normalize-before."
-                )
-            else:
-                fix = "Build the model as that method would leave it."
+            fix = next(fix for glob, fix in RESTRUCTURED.items() if all(map(pattern(glob).fullmatch, differing)))
             raise UpgradeError(
                 f"the model's own upgrade method adds or removes {fold(differing)}, which a sharded model can't "
                 f"follow. {fix}"

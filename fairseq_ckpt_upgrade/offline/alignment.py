@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from ..catalog import matrices
+from ..catalog.structure import sealed
 from ..checkpoint import seal
 from ..checkpoint.value import Checkpoint, is_bookkeeping
 from ..options import Options
@@ -17,8 +17,7 @@ from .conversion import plain_plan
 def _is_sealed(checkpoint: Checkpoint) -> bool:
     """As far as a seal can tell."""
     seals, weights = checkpoint.provenance.seals if checkpoint.provenance else {}, checkpoint.weights
-    names = matrices.sealed({name: tensor.shape for name, tensor in weights.items()})
-    return all(seal.holds(seals[side], weights[name]) for side, name in names.items() if side in seals)
+    return all(seal.holds(seals[side], weights[name]) for side, name in sealed(weights).items() if side in seals)
 
 
 def plan_beside(checkpoint: Checkpoint, options: Options, keep_optimizer: bool = False) -> Plan:

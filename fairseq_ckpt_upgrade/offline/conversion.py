@@ -9,10 +9,10 @@ import os
 from typing import TYPE_CHECKING, Any, Callable
 
 from .. import __version__
-from ..catalog import matrices
 from ..catalog.duplicates import copied_from
 from ..catalog.evaluated import unsafe_settings
 from ..catalog.renamed import settings_to_repair
+from ..catalog.structure import sealed
 from ..checkpoint.record import Provenance
 from ..checkpoint.seal import Seal, seal_of
 from ..checkpoint.settings import with_settings
@@ -159,7 +159,7 @@ def _seals(plan: Plan, weights: Weights, source: Checkpoint | None) -> dict[str,
         and old.vocabularies.get(side) == plan.vocabularies[side]
         and source.weights.get(name) == weights[name]
         else seal_of(weights[name])
-        for side, name in matrices.sealed({name: tensor.shape for name, tensor in weights.items()}).items()
+        for side, name in sealed(weights).items()
         if side in plan.vocabularies
     }
 

@@ -19,14 +19,14 @@ def with_appended(
     base: Vocabulary, source: Vocabulary, codes: tuple[str, ...], settings: Mapping[str, Any]
 ) -> Vocabulary:
     """The dictionary `base`, and then what the stored task appends. An unknown task appends what it did."""
-    appended = tasks.appended_by(settings)
+    task = tasks.task_of(settings)
     old = dict(zip(source.codes, source.languages))
-    if appended and appended.has_languages:
-        spelling, old = appended.spelling, {}
+    if task and task.has_languages:
+        spelling, old = task.spelling, {}
     else:
         spelling = "__{}__" if source.languages and source.languages[0].startswith("__") else "[{}]"
     added = tuple(old.get(code) or spelling.format(code) for code in codes if code not in base.codes)
-    return base.followed_by(added, appended.tail if appended else source.tail)
+    return base.followed_by(added, task.tail if task else source.tail)
 
 
 @dataclass
@@ -43,8 +43,8 @@ class Revision:
         paths = [path.strip() for path in job.to_dict.split(",")] if job.to_dict else []
         if len(paths) > 2:
             raise UpgradeError("--to-dict takes one dictionary, or the source's and the target's.")
-        appended = tasks.appended_by(settings)
-        if job.to_langs and appended and (not appended.has_languages or settings["task"] == "multilingual_translation"):
+        task = tasks.task_of(settings)
+        if job.to_langs and task and not task.langs:
             raise UpgradeError(
                 f"--to-langs: its task, {settings['task']}, takes no list of languages. Name the new task in a "
                 "training command after --, or add the tokens to a dictionary and pass --to-dict."
@@ -60,10 +60,10 @@ class Revision:
         return self._dictionaries[self._path(side)] if self.paths else None
 
     def revise(self, side: str, source: Vocabulary) -> Vocabulary:
-        appended = tasks.appended_by(self.settings)
+        task = tasks.task_of(self.settings)
         codes = source.codes if self.codes is None else tasks.with_blocks(self.codes, self.settings)
         base = self.new_words(side) or Vocabulary(source.word_count, source.words)
-        return with_appended(base, source, () if appended and not appended.has_languages else codes, self.settings)
+        return with_appended(base, source, () if task and not task.has_languages else codes, self.settings)
 
     def moved_paths(self) -> dict[str, Any]:
         sides = {"source_dict": "source", "target_dict": "target", "fixed_dictionary": "target"}
@@ -76,12 +76,12 @@ class Revision:
 
 def language_settings(settings: Mapping[str, Any], vocabulary: Vocabulary | None) -> dict[str, Any]:
     """The changes after which the stored task appends these languages, and needs no file to do so."""
-    appended, task = tasks.appended_by(settings), settings.get("task")
+    task = tasks.task_of(settings)
     codes = tasks.without_blocks(vocabulary.codes) if vocabulary else []
-    if not (codes and appended and appended.has_languages) or task == "multilingual_translation":
+    if not (codes and task and task.langs):
         return {}
-    if task != tasks.MULTILINGUAL:
-        return {"langs": ",".join(codes), **({"add_lang_token": True} if task == "multilingual_denoising" else {})}
+    if task.langs is str:
+        return {"langs": ",".join(codes), **({task.switch: True} if task.switch else {})}
     pairs = tasks.listed(settings.get("lang_pairs"))
     kept = [pair for pair in pairs if set(pair.split("-")) <= set(codes)] or [f"{codes[0]}-{codes[-1]}"]
     return {"langs": codes, "lang_dict": None, **({} if kept == pairs else {"lang_pairs": ",".join(kept)})}

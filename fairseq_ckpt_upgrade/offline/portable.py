@@ -37,13 +37,13 @@ def require_words(vocabulary: Vocabulary | None) -> tuple[str, ...]:
 def _lines(vocabulary: Vocabulary, settings: Mapping[str, Any]) -> list[str]:
     """The symbols that the dictionary file must list, so that the stored task arrives at these rows."""
     symbols = [*require_words(vocabulary), *vocabulary.languages, *vocabulary.tail][len(SPECIALS) :]
-    appended = tasks.appended_by(settings)
+    task = tasks.task_of(settings)
     by_task = [*vocabulary.languages, *vocabulary.tail]
-    if appended is not None:
-        languages = [appended.spelling.format(code) for code in vocabulary.codes] if appended.has_languages else []
-        by_task = [*languages, *appended.tail]
+    if task is not None:
+        languages = [task.spelling.format(code) for code in vocabulary.codes] if task.has_languages else []
+        by_task = [*languages, *task.tail]
     count = len(by_task)
-    if appended and appended.has_languages and vocabulary.tail == appended.tail:
+    if task and task.has_languages and vocabulary.tail == task.tail:
         return symbols[: len(symbols) - count]  # whatever their spelling
     return symbols[: len(symbols) - count] if symbols[len(symbols) - count :] == by_task else symbols
 

@@ -7,16 +7,17 @@ import shlex
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from ..catalog.conventions import LENGTHS, SHAPELESS, SIZES
+from ..catalog.families.heads import HEADS
+from ..catalog.family import pattern
 from ..catalog.renamed import todays_architecture
+from ..catalog.structure import Structure
 from ..checkpoint.ties import shared_storage
 from ..report import few, fold
 from ..tensors.lazy import Weights
 from . import flags
 from .request import Draft
 from .target import Target
-
-_LENGTHS = ("max_positions", "max_source_positions", "max_target_positions")
-_SHARING = ("share_all_embeddings", "share_decoder_input_output_embed", "untie_weights_roberta")
 
 
 class Misfits(NamedTuple):
@@ -38,23 +39,25 @@ def _globs(names: Sequence[str], others: Collection[str]) -> str:
     return shlex.quote(",".join(globs))
 
 
-def _by_flags(draft: Draft, target: Target, as_read: Weights, misfits: Misfits) -> bool:
+def _by_flags(draft: Draft, target: Target, as_read: Weights, structure: Structure, misfits: Misfits) -> bool:
     """Whether other flags would build the file's model."""
     options = draft.options
     shapes = {name: tensor.shape for name, tensor in as_read.items()}
-    file = flags.model_flags(shapes, shared_storage(as_read), draft.checkpoint.settings)
-    model = flags.model_flags({name: spec.shape for name, spec in target.tensors.items()}, target.ties, target.settings)
-    model = {**{key: target.settings.get(key) for key in _LENGTHS}, **model}  # sinusoidal positions show none
+    file = structure.settings(shapes, shared_storage(as_read), draft.checkpoint.settings)
+    shapes = {name: spec.shape for name, spec in target.tensors.items()}
+    model = Structure(shapes).settings(shapes, target.ties, target.settings)
+    model.update({key: model.get(key) or target.settings.get(key) for key in LENGTHS})  # sinusoids show none
     # A model may have separate copies of what the file ties.
-    ignored = _SHARING * (not misfits.untied) + _LENGTHS * options.resize_positions
+    sharing = tuple(tie.when for tie in structure.main.ties) if structure.main else ()
+    ignored = sharing * (not misfits.untied) + LENGTHS * options.resize_positions
     differing = {key: value for key, value in flags.differences(file, model).items() if key not in ignored}
-    if not (any(misfits) and any(key not in flags.SHAPELESS or key.endswith("before") for key in differing)):
-        if shapeless := {key: value for key, value in differing.items() if key in flags.SHAPELESS}:
+    if not (any(misfits) and any(not SHAPELESS.fullmatch(key) or key.endswith("before") for key in differing)):
+        if shapeless := {key: value for key, value in differing.items() if SHAPELESS.fullmatch(key)}:
             draft.report.warnings.append(
                 f"The command computes something else from the same weights: {flags.advice(shapeless, model)}"
             )
         return False
-    if any(key in _LENGTHS for key in differing):
+    if any(key in LENGTHS for key in differing):
         draft.problems.append(
             "the file's learned positions have another length. Build the model with that length, or pass "
             f"{options.flag('resize_positions')}."
@@ -68,7 +71,7 @@ def _by_settings(draft: Draft, target: Target) -> list[str]:
     return [
         f"{key} is {value} in the file and {target.settings[key]} here"
         for key, value in draft.checkpoint.settings.items()
-        if str(key).endswith(flags.SIZES) and None not in (value, target.settings.get(key))
+        if SIZES.fullmatch(str(key)) and None not in (value, target.settings.get(key))
         if str(value) != str(target.settings[key])
     ]
 
@@ -77,9 +80,9 @@ def explain(draft: Draft, target: Target, as_read: Weights, fitted: Weights, mis
     """An option that drops trained weights, or leaves random ones, is named only where that may be what was meant."""
     options, weights, settings = draft.options, draft.weights, draft.checkpoint.settings
     missing, unused, misshapen, untied = misfits
-    shapes = {name: tensor.shape for name, tensor in as_read.items()}
-    unknown = flags.why_unknown(shapes, settings)
-    other_model = (unknown is None or not any(misfits)) and _by_flags(draft, target, as_read, misfits)
+    structure = Structure(as_read)
+    unknown = flags.why_unknown(structure, settings)
+    other_model = (unknown is None or not any(misfits)) and _by_flags(draft, target, as_read, structure, misfits)
     if not other_model and (any(misfits) if unknown else misshapen) and (differing := _by_settings(draft, target)):
         draft.problems.append(f"the command builds another model than the file holds: {few(differing)}.")
         other_model = True
@@ -97,7 +100,7 @@ def explain(draft: Draft, target: Target, as_read: Weights, fitted: Weights, mis
 
     if misshapen:
         first, also = misshapen[0], f"; also {fold(misshapen[1:], 2)}" * bool(misshapen[1:])
-        heads = all("classification_heads." in name for name in misshapen)
+        heads = all(map(pattern(HEADS).fullmatch, misshapen))
         fix = offer("Only if they are meant to start anew, pass", "skip", misshapen, fitted) * (heads or not unknown)
         draft.problems.append(
             f"{len(misshapen)} tensors have other shapes: {first} is {list(weights[first].shape)} in the file and "

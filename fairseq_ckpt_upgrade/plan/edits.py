@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import re
 
+from ..catalog.conventions import POSITION_OFFSET, POSITIONS
 from ..checkpoint.ties import shared_storage
 from ..checkpoint.value import is_bookkeeping
 from ..errors import UpgradeError
 from ..report import few
 from ..rules.index import replace_names
 from ..tensors.lazy import Fresh, Weights, concatenate
+from .flags import flag_name
 from .request import Draft
-
-# Learned positions start after the padding index.
-POSITION_OFFSET = 2
 
 
 def rename(draft: Draft) -> None:
@@ -51,7 +50,7 @@ def keep_layers(draft: Draft) -> None:
         key = f"{stack}_layers_to_keep"
         if not settings.get(key):
             continue
-        flag = f"--{key.replace('_', '-')}"
+        flag = flag_name(key)
         items = [item.strip() for item in str(settings[key]).split(",")]
         if not all(item.isdecimal() for item in items) or len(set(map(int, items))) < len(items):
             raise UpgradeError(f"{flag} is {settings[key]}. Give each layer's number once, separated by commas.")
@@ -84,19 +83,14 @@ def resize_positions(draft: Draft) -> None:
         return
     resized = []
     for name, tensor in draft.weights.items():
-        spec = target.tensors.get(name) if target and name.endswith("embed_positions.weight") else None
-        if (
-            spec is None
-            or spec.shape == tensor.shape
-            or spec.shape[1:] != tensor.shape[1:]
-            or tensor.shape[0] <= POSITION_OFFSET
-        ):
+        spec = target.tensors.get(name) if target and POSITIONS.fullmatch(name) else None
+        old, new = (tensor.shape[0], spec.shape[0]) if spec and spec.shape[1:] == tensor.shape[1:] else (0, 0)
+        if old == new or old <= POSITION_OFFSET:
             continue
-        old, new = tensor.shape[0], spec.shape[0]
         parts = [tensor.rows(0, min(old, new))]
         for start in range(old, new, old - POSITION_OFFSET):
             parts.append(Fresh(tensor.rows(POSITION_OFFSET, min(old, POSITION_OFFSET + new - start))).whole())
-        draft.weights[name] = concatenate(parts, spec.shape)
+        draft.weights[name] = concatenate(parts, (new, *tensor.shape[1:]))
         draft.report.notes.append(f"{name}: {old - POSITION_OFFSET} positions became {new - POSITION_OFFSET}.")
         resized.append(name)
     flag = draft.options.flag("resize_positions")

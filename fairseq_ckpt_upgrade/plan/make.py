@@ -8,6 +8,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from ..catalog.conventions import FINAL_NORM
 from ..catalog.parts import unconvertible
 from ..checkpoint.symbols import Vocabulary
 from ..checkpoint.ties import regrouped, shared_storage
@@ -108,7 +109,7 @@ def _left_to_model(draft: Draft, target: Target) -> list[str]:
     for name in target.tensors:
         if name.endswith(".version"):
             stack = name[: -len("version")]
-            new_norm = any(fnmatch.fnmatchcase(f"{stack}layer_norm.weight", glob) for glob in draft.options.allow_new)
+            new_norm = any(fnmatch.fnmatchcase(stack + FINAL_NORM, glob) for glob in draft.options.allow_new)
             if new_norm or not any(key.startswith(stack) and not is_bookkeeping(key) for key in draft.weights):
                 names.append(name)
     return names

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..catalog import matrices
+from ..catalog.structure import Structure, side_of
 from ..checkpoint.objects import map_tensors
 from ..checkpoint.symbols import Vocabulary
 from ..errors import UpgradeError
 from ..report import RowReport, few, fold
 from ..tensors.lazy import LazyTensor, Weights
-from ..vocabulary.evidence import Evidence, Inquiry
+from ..vocabulary.evidence import Evidence, find_symbols
 from ..vocabulary.row_map import RowMap, copies_in
 from . import flags
 from .request import Draft
@@ -29,16 +29,17 @@ class _Side:
     bound: list[str] = field(default_factory=list)
 
 
-def _sides(draft: Draft, upgraded: Weights) -> list[_Side]:
+def _sides(draft: Draft, upgraded: Weights, structure: Structure) -> list[_Side]:
     target, weights = draft.request.target, draft.weights
     in_file = {tensor: name for name, tensor in reversed(upgraded.items())}
     sides: dict[tuple[str, str], _Side] = {}
     for name, tensor in weights.items():
         was = name if upgraded.get(name) == tensor else in_file.get(tensor, name)
-        by_symbol = bool(tensor.shape) and (matrices.is_by_symbol(name) or matrices.is_by_symbol(was))
-        key = matrices.side_of(was), matrices.side_of(name)
-        if not (by_symbol or matrices.is_bound(name)) or (target and key[1] not in target.vocabularies):
+        old, new = structure.rows(was), structure.rows(name)
+        rows, key = new or old, (old.side if old else side_of(was), new.side if new else side_of(name))
+        if rows is None or not tensor.shape or (target and key[1] not in target.vocabularies):
             continue
+        by_symbol = rows.kind == "each"
         spec = target.tensors.get(name) if target else None
         if target and spec is None and draft.options.allows_unused(name):
             continue
@@ -50,18 +51,18 @@ def _sides(draft: Draft, upgraded: Weights) -> list[_Side]:
             side.movable.append(name)
             continue
         side.bound.append(name)
-        if not side.movable and (by_symbol or matrices.is_band(name)):
+        if not side.movable and rows.kind != "bound":
             side.rows = tensor.shape[0] - spare + (0 if by_symbol else side.rows)
     for side in sides.values():
         side.rows = side.rows or (len(target.vocabularies[side.name]) if target else 0)
     return list(sides.values())
 
 
-def _place_users_own(draft: Draft, matched: list[tuple[_Side, RowMap]]) -> None:
+def _place_users_own(draft: Draft, structure: Structure, matched: list[tuple[_Side, RowMap]]) -> None:
     """A tensor that is as long as a dictionary moves with it, if nothing else in the model explains that length."""
     target, weights = draft.request.target, draft.weights
     placed = {name for side, _ in matched for name in side.movable}
-    own = [name for name in weights if name not in placed and matrices.is_users_own(name)]
+    own = [name for name in weights if name not in placed and structure.is_users_own(name)]
     widths = {n for name in placed for n in weights[name].shape[1:]}
     widths.update(n for name in weights.keys() - placed - set(own) for n in weights[name].shape)
     widths.update(n for name in own for n in weights[name].shape[1:])
@@ -73,7 +74,7 @@ def _place_users_own(draft: Draft, matched: list[tuple[_Side, RowMap]]) -> None:
         if not able or (target and spec is None and draft.options.allows_unused(name)):
             continue
         if not name.startswith("encoder."):  # an encoder may have a head for the target's symbols
-            able = [(s, r) for s, r in able if s.name == matrices.side_of(name)] or able
+            able = [(s, r) for s, r in able if s.name == side_of(name)] or able
         side, rows = able[0]
         shown = spec is not None and shape[1:] == spec.shape[1:] and shape != spec.shape
         one_map = all((r.source, r.target) == (rows.source, rows.target) for _, r in able)
@@ -99,7 +100,7 @@ def _place_users_own(draft: Draft, matched: list[tuple[_Side, RowMap]]) -> None:
 
 
 def _check_decodable(draft: Draft, rows: RowMap) -> None:
-    stored = flags.command_line(flags.task_flags(draft.checkpoint.settings, rows.source))
+    stored = flags.command_line(flags.task_flags(draft.checkpoint.settings, rows.source, {}))
     advice = f"Decode with the dictionary and the flags that it was trained with: {stored}"
     if invented := rows.invented():
         raise UpgradeError(f"the file has no row for {few(invented)}, and decoding never invents one. {advice}")
@@ -121,9 +122,8 @@ def _establish(draft: Draft, side: _Side, upgraded: Weights, wanted: Vocabulary 
     request = draft.request
     edited = any(upgraded.get(name) != draft.weights[name] for name in side.movable)
     checked = request.uses_symbols or request.revise is not None or edited
-    found = Inquiry(
-        draft.checkpoint, upgraded, side.in_file, side.rows, draft.options, wanted, request.target_lists, checked
-    ).establish()
+    details = {"target": wanted, "target_lists": request.target_lists, "checked": checked}
+    found = find_symbols(draft.checkpoint, upgraded, side.in_file, side.rows, draft.options, **details)
     source = found.vocabulary
     return RowMap(source, request.revise(side.name, source) if request.revise else wanted or source), found
 
@@ -170,7 +170,8 @@ def _match_sides(draft: Draft, upgraded: Weights, sides: list[_Side]) -> list[tu
 
 def match_rows(draft: Draft, upgraded: Weights) -> None:
     """`upgraded` are the file's tensors before the user's edits. All of a side's rows move, or none."""
-    sides = _sides(draft, upgraded)
+    structure = Structure([*upgraded, *draft.weights])
+    sides = _sides(draft, upgraded, structure)
     if not any(side.rows for side in sides):
         if draft.request.revise:
             raise UpgradeError(
@@ -187,7 +188,7 @@ def match_rows(draft: Draft, upgraded: Weights) -> None:
                 f"{fold(side.bound, 2)} depend on the dictionary's order, and have no row for each symbol that "
                 "could move, as adaptive embeddings have none. Use the file's dictionary."
             )
-    _place_users_own(draft, [(side, rows) for side, rows, _ in matched])
+    _place_users_own(draft, structure, [(side, rows) for side, rows, _ in matched])
     for side, rows, described in matched:
         described.tensors += side.movable
         if rows.is_identity:

@@ -19,6 +19,8 @@ from ..formats.fairseq_file.writer import single_file
 from ..live.load_into import load_weights
 from ..opening import read_checkpoint
 from ..options import Options
+from ..rules.index import apply_built_in
+from ..rules.legacy import Context
 from .decoding import lenient, read_whole
 from .options import decoding_options
 from .remote import local_path
@@ -31,11 +33,8 @@ def _load_components() -> None:
             return original(component, checkpoint)
         stack = "encoder" if isinstance(component, FairseqEncoder) else "decoder"
         opened = read_checkpoint(local_path(os.fspath(checkpoint)))
-        others = {
-            name.partition(".")[0] + "*"
-            for name in (*opened.weights, *opened.attachments)
-            if not name.startswith((stack, "decoder.sentence_", "decoder.lm_head."))
-        }
+        names = [*apply_built_in(opened.weights, Context(opened.settings))[0], *opened.attachments]
+        others = {name.partition(".")[0] + "*" for name in names if not name.startswith(stack)}
         options = Options(allow_unused=tuple(sorted(others)))
         load_weights(nn.ModuleDict({stack: component}), opened, options if strict else lenient(options), "load", {})
         return component

@@ -17,7 +17,7 @@ from fairseq.file_io import PathManager
 from fairseq.trainer import Trainer
 
 from .. import __version__
-from ..catalog import matrices
+from ..catalog.structure import sealed
 from ..checkpoint import seal
 from ..checkpoint.record import PLACEMENT_KEY, RECORD_KEY, RUN_PREFIX, Placement, Provenance
 from ..checkpoint.value import Checkpoint
@@ -60,7 +60,7 @@ def _saves_shards(trainer: Any) -> bool:
 def _seals(target: Target, model: LiveModel, saved: Mapping[str, Any] | None) -> dict[str, seal.Seal]:
     """Of the whole tensors in `saved` or, without those, of this rank's slices."""
     seals = {}
-    for side, name in matrices.sealed({name: spec.shape for name, spec in target.tensors.items()}).items():
+    for side, name in sealed(target.tensors).items():
         if side not in target.vocabularies or not (saved is None or name in saved):
             continue
         first, shape = target.first_name(name), target.tensors[name].shape

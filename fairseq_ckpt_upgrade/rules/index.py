@@ -6,8 +6,11 @@ below, and add a before-and-after case to tests/test_rules.py.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Callable
 
+from ..catalog.duplicates import copied_from
+from ..checkpoint.value import Checkpoint
 from ..errors import UpgradeError
 from ..tensors.lazy import Weights
 from . import legacy
@@ -50,3 +53,18 @@ def apply_built_in(weights: Weights, context: Context) -> tuple[Weights, dict[st
             weights = replace_names(weights, changes, f"the rule {name}")
             applied[name] = list(changes)
     return weights, applied
+
+
+def likely_release(checkpoint: Checkpoint, rules: Collection[str]) -> str | None:
+    """By the rules that its names need."""
+    if checkpoint.trainer_state.get("args") is None:
+        names = {member.name for member in checkpoint.layout.members} if checkpoint.layout else checkpoint.weights
+        newer = "0.12.2" if any(copied_from(name, names) for name in names) else "after 0.10"
+        return None if checkpoint.trainer_state.get("cfg") is None else newer
+    if checkpoint.provenance is not None or not checkpoint.form.startswith("torch"):
+        return None  # the names are ours
+    if "name-layer-norms" in rules:
+        untagged = "encoder.layernorm_embedding.weight" in checkpoint.weights
+        return "2019 to 2020, untagged" if untagged else "0.6 or earlier"
+    since_split = "0.10" if "metrics" in checkpoint.extra_state else "0.9"
+    return "0.7 or 0.8" if "split-fused-attention" in rules else since_split

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Iterator
 
 from ..catalog.duplicates import copied_from
+from ..catalog.families.transformer import SHARE_OUTPUT
 from ..errors import UpgradeError
 from ..tensors.lazy import LazyTensor, Weights
 
@@ -104,8 +105,7 @@ def name_layer_norms(weights: Weights, context: Context) -> Changes:
 
 def add_output_projection(weights: Weights, context: Context) -> Changes:
     """Up to 0.9 the output matrix was `embed_out`, or had no name where it was the embedding."""
-    sharing = [context.settings.get(key) for key in ("share_all_embeddings", "share_decoder_input_output_embed")]
-    untied = sharing[1] is False and not sharing[0]
+    untied = context.settings.get(SHARE_OUTPUT.when) is False and not SHARE_OUTPUT.holds(context.settings)
     for name, prefix in _ending(weights, "embed_tokens.weight"):
         output, old = f"{prefix}output_projection.weight", f"{prefix}embed_out"
         if output in weights or not _is_transformer(weights, prefix) or context.wants(old):

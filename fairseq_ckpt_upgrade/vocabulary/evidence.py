@@ -6,10 +6,11 @@ import dataclasses
 import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..catalog import matrices, tasks
+from ..catalog import tasks
 from ..catalog.published import PUBLISHED, published_by_name, recognise_published
+from ..catalog.structure import sealed
 from ..checkpoint import seal
 from ..checkpoint.record import RECORD_KEY
 from ..checkpoint.symbols import MASK, SPECIALS, Vocabulary, todays_codes
@@ -56,63 +57,46 @@ def _same_words(first: Vocabulary, second: Vocabulary) -> bool:
     return not (first.words and second.words) or first.words[len(SPECIALS) :] == second.words[len(SPECIALS) :]
 
 
-class Inquiry:
-    """One side of one file, whose tensors are `weights` once upgraded.
+@dataclass
+class _Inquiry:
+    checkpoint: Checkpoint
+    weights: Weights
+    side: str
+    rows: int
+    options: Options
+    # It lends its number of words where nothing else gives the file's.
+    target: Vocabulary | None = None
+    target_lists: Collection[str] = ()
+    # Otherwise a record that nothing contradicts is believed without reading the matrix that it seals.
+    checked: bool = True
 
-    `target` lends its number of words where nothing else gives the file's. With `checked` off, a record that nothing
-    contradicts is believed without reading the matrix that it seals.
-    """
-
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        weights: Weights,
-        side: str,
-        rows: int,
-        options: Options,
-        target: Vocabulary | None = None,
-        target_lists: Collection[str] = (),
-        checked: bool = True,
-    ) -> None:
-        self.weights, self.checked = weights, checked
-        self.checkpoint, self.side, self.rows, self.options, self.target = checkpoint, side, rows, options, target
-        self.settings = checkpoint.settings
-        self.around = Surroundings(checkpoint, side, target_lists)
-        self.appended = tasks.appended_by(self.settings)
-        self.family = recognise_published(self.settings, weights, rows)
-        self._read: list[str] = []
+    def __post_init__(self) -> None:
+        self.settings = self.checkpoint.settings
+        self.around = Surroundings(self.checkpoint, self.side, self.target_lists)
+        self.task = tasks.task_of(self.settings)
+        self.published = recognise_published(self.settings, self.weights, self.rows)
+        self.files: list[str] = []
         self.warnings: list[str] = []
-
-    def establish(self) -> Evidence:
-        """Raises UpgradeError, naming the option that would settle it."""
-        found = self._from_record() or self._from_parts()
-        found.warnings += self.warnings
-        found.files = [*self._read, *filter(None, [found.dictionary])]
-        return found
 
     @functools.cached_property
     def _given_words(self) -> _Words | None:
         if not self.options.from_dict:
             return None
         path = self.options.from_dict[0 if self.side == "source" else -1]
-        return _Words(
-            Vocabulary.of_symbols(read_dictionary(path), self._declared),
-            f"{self.options.flag('from_dict')} {path}",
-            path,
-        )
+        return self._words_in(path, f"{self.options.flag('from_dict')} {path}")
 
     @functools.cached_property
     def _given_codes(self) -> tuple[str, ...] | None:
-        value = self.options.from_langs
-        return (
-            None
-            if value is None
-            else tasks.with_blocks(parse_languages(value, self.options.flag("from_langs")), self.settings)
-        )
+        value, flag = self.options.from_langs, self.options.flag("from_langs")
+        return None if value is None else tasks.with_blocks(parse_languages(value, flag), self.settings)
 
     @property
-    def _declared(self) -> Sequence[str]:
-        return self._given_codes or tasks.listed(self.settings.get("langs"))
+    def _stored_codes(self) -> tuple[str, ...]:
+        return tasks.with_blocks(tasks.listed(self.settings.get("langs")), self.settings)
+
+    def _words_in(self, path: str, label: str) -> _Words:
+        declared = self._given_codes or tasks.listed(self.settings.get("langs"))
+        return _Words(Vocabulary.of_symbols(read_dictionary(path), declared), label, path)
 
     @functools.cached_property
     def _dictionaries(self) -> list[_Words]:
@@ -121,12 +105,12 @@ class Inquiry:
         found = []
         for path, label in self.around.dictionaries():
             try:
-                found.append(_Words(Vocabulary.of_symbols(read_dictionary(path), self._declared), label, path))
+                found.append(self._words_in(path, label))
             except UpgradeError as error:
                 self.warnings.append(f"Not used as evidence: {error}")
         return found
 
-    def _from_record(self) -> Evidence | None:
+    def from_record(self) -> Evidence | None:
         recorded = self.checkpoint.provenance.vocabularies.get(self.side) if self.checkpoint.provenance else None
         if recorded is None and (symbols := recorded_by_task(self.checkpoint, self.side)):
             recorded = Vocabulary.of_symbols(symbols)
@@ -169,7 +153,7 @@ class Inquiry:
     @functools.cached_property
     def _sealed(self) -> tuple[seal.Seal, str] | None:
         record = self.checkpoint.provenance
-        name = matrices.sealed({name: tensor.shape for name, tensor in self.weights.items()}).get(self.side)
+        name = sealed(self.weights).get(self.side)
         return (record.seals[self.side], name) if record and name and self.side in record.seals else None
 
     def _record_holds(self, recorded: Vocabulary) -> bool:
@@ -188,7 +172,7 @@ class Inquiry:
         wanted, options = self.target, self.options
         if wanted == recorded and not self._contested(recorded):  # as stock fairseq loads it
             return Evidence(recorded, ["symbols: assumed to be this run's, which the file records too"])
-        found = self._from_parts()
+        found = self.from_parts()
         known = found.vocabulary
         agreed = [recorded, *([wanted] if wanted and known.words else [])]
         words = known if known.words else wanted or recorded
@@ -212,70 +196,50 @@ class Inquiry:
         )
 
     def _languages_in(self, path: str) -> tuple[str, ...]:
-        self._read.append(path)
+        self.files.append(path)
         return tasks.with_blocks(read_languages(path), self.settings)
 
     def _endings(self) -> Iterator[_Ending]:
-        settings, appended, family = self.settings, self.appended, self.family
-        family_tail = family.tail_for(self.rows) if family else None
-        tails = ((family_tail,) if family_tail is not None else ()) + ((appended.tail,) if appended else _ANY_TAIL)
+        settings, task, published = self.settings, self.task, self.published
+        its_tail = published.tail_for(self.rows) if published else None
+        tails = ((its_tail,) if its_tail is not None else ()) + ((task.tail,) if task else _ANY_TAIL)
         tails = tuple(dict.fromkeys(tails))
         if self._given_codes is not None:
             named = published_by_name(self.options.from_langs or "")
             # A task that appends <mask> rules out that the last row is one more language.
-            loose = () if appended and appended.has_languages and appended.tail else _ANY_TAIL
+            loose = () if task and task.has_languages and task.tail else _ANY_TAIL
             of_family = named.tails if named else ()
-            given = (tails + of_family if appended and appended.has_languages else of_family + tails) + loose
-            yield _Ending(
-                self._given_codes,
-                tuple(dict.fromkeys(given)),
-                f"{self.options.flag('from_langs')} {self.options.from_langs}",
-            )
+            given = (tails + of_family if task and task.has_languages else of_family + tails) + loose
+            label = f"{self.options.flag('from_langs')} {self.options.from_langs}"
+            yield _Ending(self._given_codes, tuple(dict.fromkeys(given)), label)
             return
-        if appended is None or appended.has_languages or (family and family.languages):
+        if task is None or task.has_languages or (published and published.languages):
             for path in self.around.language_lists_beside():
                 try:
-                    yield _Ending(
-                        self._languages_in(path),
-                        tails,
-                        f"{path}, beside the checkpoint",
-                        False,
-                    )
+                    yield _Ending(self._languages_in(path), tails, f"{path}, beside the checkpoint", False)
                 except UpgradeError as error:
                     self.warnings.append(f"Not used as evidence: {error}")
-            if stored := tasks.listed(settings.get("langs")):
-                yield _Ending(tasks.with_blocks(stored, settings), tails, "the stored --langs")
+            if self._stored_codes:
+                yield _Ending(self._stored_codes, tails, "the stored --langs")
             elif listing := self.around.stored_language_list():
                 yield _Ending(self._languages_in(listing), tails, f"{listing}, the stored --lang-dict")
-            elif appended and not settings.get("lang_dict") and (paired := tasks.paired_languages(settings)):
-                yield _Ending(
-                    tasks.with_blocks(paired, settings),
-                    tails,
-                    "the stored --lang-pairs, sorted as that task does",
-                    False,
-                )
-        if family and family_tail is not None:
-            yield _Ending(
-                family.languages,
-                (family_tail,),
-                f"the family {family.name}, by its task or architecture, keys and rows",
-            )
-        if appended is None:
+            elif task and not settings.get("lang_dict") and (paired := tasks.paired_languages(settings)):
+                label = "the stored --lang-pairs, sorted as that task does"
+                yield _Ending(tasks.with_blocks(paired, settings), tails, label, False)
+        if published and its_tail is not None:
+            label = f"the family {published.name}, by its task or architecture, keys and rows"
+            yield _Ending(published.languages, (its_tail,), label)
+        if task is None:
             yield _Ending((), _ANY_TAIL, "none, by the row count", False)
-        elif not appended.has_languages or settings.get("add_lang_token") is False:
-            loose = () if appended.has_languages else _ANY_TAIL
-            yield _Ending(
-                (),
-                tuple(dict.fromkeys((appended.tail, *loose))),
-                f"none under the stored task {settings['task']}",
-                False,
-            )
+        elif not task.has_languages or settings.get("add_lang_token") is False:
+            tails = tuple(dict.fromkeys((task.tail, *(() if task.has_languages else _ANY_TAIL))))
+            yield _Ending((), tails, f"none under the stored task {settings['task']}", False)
 
     def _spelled(self, codes: Sequence[str]) -> tuple[str, ...]:
-        known = self.appended if self.appended and self.appended.has_languages else self.family
+        known = self.task if self.task and self.task.has_languages else self.published
         return tuple(((known and known.spelling) or "[{}]").format(code) for code in codes)
 
-    def _from_parts(self) -> Evidence:
+    def from_parts(self) -> Evidence:
         endings = list(self._endings())
         for ending in endings:
             for words in self._dictionaries:
@@ -300,57 +264,45 @@ class Inquiry:
             if (assumed := self._assuming_words(ending)) is not None:
                 self._check_against_stored(ending)
                 return self._with_assumed_words(assumed, f"languages: {ending.label}")
-        target = self.target
-        if (
-            target is not None
-            and len(target) == self.rows
-            and not target.languages
-            and not any(ending.codes for ending in endings)
-        ):
-            if self.appended is None:
-                return self._with_assumed_words(
-                    dataclasses.replace(target, words=None), "languages: none, by the row count"
-                )
+        target, silent = self.target, self.task is None and not any(ending.codes for ending in endings)
+        if silent and target is not None and len(target) == self.rows and not target.languages:
+            counted = dataclasses.replace(target, words=None)
+            return self._with_assumed_words(counted, "languages: none, by the row count")
         raise self._unexplained(endings, None)
 
     def _no_language_hides(self, base: Vocabulary, tail: tuple[str, ...]) -> bool:
         """Under an unknown task, one more row is <mask> only if the new run has no language that it could be."""
         return bool(
-            self.appended or self.family or not tail or base.languages or not (self.target and self.target.languages)
+            self.task or self.published or not tail or base.languages or not (self.target and self.target.languages)
         )
 
     def _assuming_words(self, ending: _Ending) -> Vocabulary | None:
         """With no dictionary, only one ending can be trusted: another would shift every row by one."""
-        certain = self.appended is not None or self.family is not None
+        certain = self.task is not None or self.published is not None
         tails = ending.tails[:1] if certain and self._given_codes is None else ending.tails
         for tail in tails:
             count = self.rows - len(ending.codes) - len(tail)
             assumed = Vocabulary(count, None, self._spelled(ending.codes), tail)
             if self.target is None:
-                if (
-                    ending.stands_alone
-                    and certain
-                    and count >= len(SPECIALS)
-                    and not self._given_list_is_doubted(count)
-                ):
+                if ending.stands_alone and certain and count >= len(SPECIALS) and not self._list_is_doubted(count):
                     return assumed
             elif count == self.target.word_count and (ending.codes or self._no_language_hides(assumed, tail)):
                 return assumed
         return None
 
-    def _given_list_is_doubted(self, word_count: int) -> bool:
+    def _list_is_doubted(self, word_count: int) -> bool:
         """A list that is too short would pass for more words, so anything that counts otherwise stops it."""
         if self._given_codes is None:
             return False
-        stored = tasks.with_blocks(tasks.listed(self.settings.get("langs")), self.settings)
-        other_family = self.family is not None and self.family.word_count != word_count
+        stored = self._stored_codes
+        other_family = self.published is not None and self.published.word_count != word_count
         return bool(self._dictionaries or other_family or (stored and len(stored) != len(self._given_codes)))
 
     def _with_assumed_words(self, vocabulary: Vocabulary, label: str) -> Evidence:
         target = self.target
         if target is not None and target.word_count != vocabulary.word_count:
             raise self._unequal_words(vocabulary.word_count)
-        expected = self.family.first_words if self.family else ()
+        expected = self.published.first_words if self.published else ()
         if target is not None and target.words and target.words[len(SPECIALS) :][: len(expected)] != expected:
             self.warnings.append(
                 f"The dictionary does not begin as that family's does ({' '.join(expected)}). "
@@ -362,7 +314,7 @@ class Inquiry:
         return Evidence(vocabulary, [f"words: {words} ({vocabulary.word_count})", label])
 
     def _check_against_stored(self, ending: _Ending) -> None:
-        stored = tasks.with_blocks(tasks.listed(self.settings.get("langs")), self.settings)
+        stored = self._stored_codes
         if stored and ending.codes and todays_codes(stored) != todays_codes(ending.codes):
             self.warnings.append(
                 f"The languages are taken from {ending.label}, but the file's stored --langs are others: {few(stored)}."
@@ -378,7 +330,7 @@ class Inquiry:
     def _unexplained(self, endings: Sequence[_Ending], words: _Words | None) -> UpgradeError:
         from_langs, from_dict = self.options.flag("from_langs"), self.options.flag("from_dict")
         known = next((e for e in endings if e.stands_alone), None) or next(
-            (e for e in endings if not e.codes and self.appended), None
+            (e for e in endings if not e.codes and self.task), None
         )
         if known is None:
             known_words = words.vocabulary if words else self.target
@@ -388,24 +340,28 @@ class Inquiry:
             also = "" if words else f" If its words aren't those of the new dictionary, pass {from_dict} FILE too."
             return UpgradeError(
                 f"nothing establishes which languages, if any, are among the file's {self.rows} rows, and a count "
-                "proves "
-                f"nothing. Pass them in row order: {from_langs} with comma-separated codes, a file, or one of "
-                f"{names}.{also}"
+                f"proves nothing. Pass them in row order: {from_langs} with comma-separated codes, a file, or one "
+                f"of {names}.{also}"
             )
         tail = known.tails[0]
         count = self.rows - len(known.codes) - len(tail)
         if words is None and self._given_codes is None and (known.codes or not (self.target and self.target.languages)):
             return self._unequal_words(count)
-        have = (
-            f"{len(words.vocabulary)} ({words.label})"
-            if words
-            else f"{self.target.word_count} (the new dictionary)"
-            if self.target
-            else "unknown"
-        )
+        have = f"{self.target.word_count} (the new dictionary)" if self.target else "unknown"
+        have = f"{len(words.vocabulary)} ({words.label})" if words else have
         return UpgradeError(
             f"the file has {self.rows} rows, but its words number {have}, its languages {len(known.codes)} "
-            f"({known.label}), "
-            f"and its last rows are {', '.join(tail) or 'no others'}. Pass what it was trained with: {from_dict} FILE "
-            f"and {from_langs} LIST."
+            f"({known.label}), and its last rows are {', '.join(tail) or 'no others'}. Pass what it was trained with: "
+            f"{from_dict} FILE and {from_langs} LIST."
         )
+
+
+def find_symbols(
+    checkpoint: Checkpoint, weights: Weights, side: str, rows: int, options: Options, **details: Any
+) -> Evidence:
+    """Of one side of a file whose upgraded tensors are `weights`. A refusal names the option that settles it."""
+    inquiry = _Inquiry(checkpoint, weights, side, rows, options, **details)
+    found = inquiry.from_record() or inquiry.from_parts()
+    found.warnings += inquiry.warnings
+    found.files = [*inquiry.files, *filter(None, [found.dictionary])]
+    return found

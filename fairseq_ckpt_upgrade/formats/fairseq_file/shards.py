@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...catalog.matrices import omitted_aliases
+from ...catalog.structure import Structure
 from ...checkpoint import seal
 from ...checkpoint.flat_layout import Layout, padding
 from ...checkpoint.record import RECORD_KEY, Placement, read_seals
@@ -182,11 +182,10 @@ def _join(parts: Sequence[Weights], checkpoint: Checkpoint, layout: Layout) -> W
             weights[member.name] = whole.elements(offset, offset + member.numel).reshape(member.shape)
     stated = {alias: name for unit in layout.units for name, alias in unit.shared}
     recorded = checkpoint.provenance.ties if checkpoint.provenance else {}
-    for alias, name in [*stated.items(), *recorded.items(), *shared_storage(parts[0]).items()]:
+    implied = Structure(weights).ties(checkpoint.settings)  # FSDP's metadata leaves some out
+    for alias, name in [*stated.items(), *recorded.items(), *shared_storage(parts[0]).items(), *implied]:
         if name in weights and alias not in weights:
             weights[alias] = _alias(alias, name, parts, weights[name])
-    for alias, name in omitted_aliases(weights, checkpoint.settings):
-        weights[alias] = _alias(alias, name, parts, weights[name])
     for name, tensor in parts[0].items():
         if name not in keys and name not in weights:
             weights[name] = _unlisted(name, tensor, parts[0], weights, layout) if len(parts) > 1 else tensor

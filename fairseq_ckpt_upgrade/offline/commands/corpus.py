@@ -67,9 +67,9 @@ def _folder(
 
 def _rebuilt(source: Vocabulary, words: Sequence[str], checkpoint: Checkpoint) -> Vocabulary:
     """Other words, before the same languages and the tail that the stored task builds."""
-    appended = tasks.appended_by(checkpoint.settings)
+    task = tasks.task_of(checkpoint.settings)
     base = Vocabulary(len(words), tuple(words))
-    if appended and source.languages and not appended.has_languages:  # they are lines of the dictionary
+    if task and source.languages and not task.has_languages:  # they are lines of the dictionary
         return base.followed_by(source.languages, source.tail)
     return with_appended(base, source, source.codes, checkpoint.settings)
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from ...catalog import matrices
-from ...catalog.duplicates import copied_from
 from ...catalog.evaluated import unsafe_settings
 from ...catalog.parts import unconvertible
 from ...catalog.renamed import settings_to_repair
+from ...catalog.structure import Structure
 from ...checkpoint.symbols import Vocabulary
 from ...checkpoint.ties import groups, regrouped, shared_storage
 from ...checkpoint.value import Checkpoint, OptimizerState, is_bookkeeping
@@ -19,30 +18,13 @@ from ...opening import read_checkpoint
 from ...options import Options
 from ...plan import flags
 from ...report import fold
-from ...rules.index import apply_built_in
+from ...rules.index import apply_built_in, likely_release
 from ...rules.legacy import Context
 from ...storage.inputs import blaming
 from ...tensors.lazy import Weights
-from ...vocabulary.evidence import Inquiry
+from ...vocabulary.evidence import find_symbols
 
 FORMAT_VERSION = 1
-
-
-def _likely_release(checkpoint: Checkpoint, rules: dict[str, list[str]]) -> str | None:
-    if checkpoint.trainer_state.get("args") is None:
-        if checkpoint.trainer_state.get("cfg") is None:
-            return None
-        names = {member.name for member in checkpoint.layout.members} if checkpoint.layout else checkpoint.weights
-        return "0.12.2" if any(copied_from(name, names) for name in names) else "after 0.10"
-    if checkpoint.provenance is not None or not checkpoint.form.startswith("torch"):
-        return None  # the names are ours
-    if "name-layer-norms" in rules:
-        return (
-            "2019 to 2020, untagged" if "encoder.layernorm_embedding.weight" in checkpoint.weights else "0.6 or earlier"
-        )
-    return (
-        "0.7 or 0.8" if "split-fused-attention" in rules else "0.10" if "metrics" in checkpoint.extra_state else "0.9"
-    )
 
 
 def _vocabularies(
@@ -50,7 +32,7 @@ def _vocabularies(
 ) -> tuple[list[dict[str, Any]], Vocabulary | None]:
     found: dict[object, dict[str, Any]] = {}
     last = None
-    for side, names in matrices.by_side(weights).items():
+    for side, names in Structure(weights).by_side(weights).items():
         key = checkpoint.ties.get(names[0], names[0])
         if key in found:
             found[key]["sides"].append(side)
@@ -58,19 +40,15 @@ def _vocabularies(
         rows = weights[names[0]].shape[0]
         found[key] = {"sides": [side], "rows": rows, "words": None, "languages": None, "tail": None}
         try:
-            known = Inquiry(checkpoint, weights, side, rows, options).establish()
+            known = find_symbols(checkpoint, weights, side, rows, options)
         except UpgradeError as error:
             if options.from_dict or options.from_langs:
                 raise
             found[key]["evidence"] = list(error.problems)
             continue
         last = known.vocabulary
-        found[key].update(
-            words=last.word_count,
-            languages=list(last.codes),
-            tail=list(last.tail),
-            evidence=known.evidence + known.warnings,
-        )
+        found[key].update(words=last.word_count, languages=list(last.codes), tail=list(last.tail))
+        found[key]["evidence"] = known.evidence + known.warnings
     return list(found.values()), last
 
 
@@ -107,23 +85,20 @@ def _describe(checkpoint: Checkpoint, options: Options, incomplete: str | None) 
     for name, tensor in learned.items():
         dtypes[tensor.dtype] += 0 if name in ties else tensor.numel
     vocabularies, vocabulary = _vocabularies(checkpoint, weights, options)
-    shapes = {name: tensor.shape for name, tensor in weights.items()}
+    shapes, structure = {name: tensor.shape for name, tensor in weights.items()}, Structure(weights)
     needed = {
-        "arch": flags.architecture(shapes, settings),
-        **flags.task_flags(settings, vocabulary),
-        **flags.head_flags(shapes, settings),
-        **flags.model_flags(shapes, ties, settings),
+        "arch": flags.architecture(structure, settings),
+        **flags.task_flags(settings, vocabulary, shapes),
+        **structure.settings(shapes, ties, settings),
     }
-    unknown, own = flags.why_unknown(shapes, settings) if weights else None, flags.unexplained(shapes)
-    warnings = checkpoint.warnings + [f"Add the flags of your own that build {fold(own, 2)}."] * bool(
-        own and not unknown
-    )
+    unknown, own = flags.why_unknown(structure, settings) if weights else None, structure.unexplained()
+    warnings = [f"Add the flags of your own that build {fold(own, 2)}."] if own and not unknown else []
     return {
         "format_version": FORMAT_VERSION,
         "path": checkpoint.path,
         "form": checkpoint.form,
         "bytes": sum(file.size for file in checkpoint.files),
-        "likely_release": _likely_release(checkpoint, rules),
+        "likely_release": likely_release(checkpoint, rules),
         "written_by": provenance and provenance.written_by,
         "architecture": _text(settings.get("arch")),
         "task": _text(settings.get("task")),
@@ -141,7 +116,7 @@ def _describe(checkpoint: Checkpoint, options: Options, incomplete: str | None) 
         "flags": flags.command_line(needed) if weights and not unknown else None,
         "flags_unknown": unknown,
         "obstacles": obstacles,
-        "warnings": warnings,
+        "warnings": checkpoint.warnings + warnings,
     }
 
 

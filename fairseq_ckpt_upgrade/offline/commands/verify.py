@@ -6,6 +6,7 @@ import numpy as np
 
 from ...catalog.evaluated import unsafe_settings
 from ...catalog.parts import is_a_part
+from ...catalog.structure import Structure
 from ...checkpoint.objects import map_tensors
 from ...checkpoint.value import Checkpoint, OptimizerState, is_bookkeeping
 from ...errors import UpgradeError
@@ -33,11 +34,7 @@ def tensors_of(checkpoint: Checkpoint) -> Weights:
 
 def _broken_ties(checkpoint: Checkpoint) -> list[str]:
     weights, settings = checkpoint.weights, checkpoint.settings
-    ties = dict(checkpoint.ties)
-    if settings.get("share_all_embeddings"):
-        ties["decoder.embed_tokens.weight"] = "encoder.embed_tokens.weight"
-    if settings.get("share_all_embeddings") or settings.get("share_decoder_input_output_embed"):
-        ties["decoder.output_projection.weight"] = "decoder.embed_tokens.weight"
+    ties = {**checkpoint.ties, **dict(Structure(weights).ties(settings) if settings else ())}
     return [
         f"{alias} is tied to {name}, but their values differ."
         for alias, name in ties.items()

@@ -1,0 +1,113 @@
+"""Which families a set of names holds, and what follows from that for each tensor and setting."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ..checkpoint.value import is_bookkeeping
+from .conventions import ANY_MODEL, EMBEDDING, IN_A_LAYER
+from .duplicates import copied_from
+from .families import FAMILIES
+from .family import Family, Rows, Tie, pattern
+from .sizes import Settings, Shapes, Size, Stored
+
+_PAIR = re.compile(r"models\.([^.-]+)-([^.]+)\.(encoder|decoder)\.")
+
+
+def side_of(name: str) -> str:
+    """By its stack: `source`, `target`, or a language where each has its own dictionary."""
+    if pair := _PAIR.match(name):
+        return pair[1] if pair[3] == "encoder" else pair[2]
+    return "source" if name.startswith("encoder.") else "target"
+
+
+def prefixes_of(name: str) -> list[str]:
+    return list(itertools.accumulate((f"{part}." for part in name.split(".")[:-1]), initial=""))
+
+
+def measure(sizes: Iterable[Size | Tie], shapes: Shapes, ties: Mapping[str, str], settings: Settings) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for size in sizes:
+        if isinstance(size, Tie):
+            tied = size.alias in shapes and ties.get(size.alias, size.alias) == ties.get(size.name, size.name)
+            found[size.when] = tied != size.negated
+        else:
+            found[size.setting] = size.read(shapes, settings if isinstance(size, Stored) else {**settings, **found})
+    return found
+
+
+class Structure:
+    """`families` lists those that are found, under the prefix of each."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = dict.fromkeys(names)
+        self.families: dict[str, list[Family]] = {}
+        for family in FAMILIES:
+            mark = family.marks[0]
+            found = (name[: -len(mark)] for name in self.names if f".{name}".endswith(f".{mark}")) if mark else [""]
+            for prefix in found:
+                if all(self._has(prefix, glob) for glob in family.marks[1:]) and not self._has(prefix, *family.lacks):
+                    self.families.setdefault(prefix, []).append(family)
+
+    def _has(self, prefix: str, *globs: str) -> bool:
+        match = pattern(*globs).fullmatch
+        return any(name.startswith(prefix) and match(name, len(prefix)) for name in self.names)
+
+    @property
+    def main(self) -> Family | None:
+        """The family of the model as a whole."""
+        return next((family for family in self.families.get("", ()) if family.architectures), None)
+
+    def _declared(self, name: str) -> tuple[Family | None, Rows | None]:
+        around = [(family, prefix) for prefix in prefixes_of(name) for family in self.families.get(prefix, ())]
+        for family, prefix in [] if is_bookkeeping(name) else [*around, (ANY_MODEL, "")]:
+            for rows in () if family is ANY_MODEL and IN_A_LAYER.fullmatch(name) else family.rows:
+                if pattern(rows.glob).fullmatch(name, len(prefix)):
+                    return family, rows if rows.side and not prefix else rows._replace(side=side_of(name))
+            if pattern(*family.others).fullmatch(name, len(prefix)):
+                return family, None
+        return None, None
+
+    def rows(self, name: str) -> Rows | None:
+        return self._declared(name)[1]
+
+    def is_users_own(self, name: str) -> bool:
+        return self._declared(name)[0] is None and not is_bookkeeping(name)
+
+    def unexplained(self) -> list[str]:
+        """The tensors that no family's flags account for."""
+        names = (name for name in self.names if not (is_bookkeeping(name) or copied_from(name, self.names)))
+        return [name for name in names if self._declared(name)[0] in (None, ANY_MODEL)]
+
+    def by_side(self, tensors: Mapping[str, Any]) -> dict[str, list[str]]:
+        """Those that have a row for each symbol."""
+        sides: dict[str, list[str]] = {}
+        for name, tensor in tensors.items():
+            if tensor.shape and (rows := self.rows(name)) and rows.kind == "each":
+                sides.setdefault(rows.side, []).append(name)
+        return sides
+
+    def ties(self, settings: Settings) -> Iterator[tuple[str, str]]:
+        """Each alias that these settings build, with the name that it copies."""
+        for prefix, families in self.families.items():
+            for tie in (tie for family in families for tie in family.ties):
+                if tie.holds(settings) and not self._has(prefix, *tie.replaced_by):
+                    yield prefix + tie.alias, prefix + tie.name
+
+    def settings(self, shapes: Shapes, ties: Mapping[str, str], stored: Settings) -> dict[str, Any]:
+        """Those that build the model. Its tensors have the last word, and None stands for what nothing shows."""
+        sizes = [size for family in self.families.get("", ()) for size in (*family.sizes, *family.ties)]
+        return measure(sizes, shapes, ties, stored)
+
+
+def sealed(tensors: Mapping[str, Any]) -> dict[str, str]:
+    """The one matrix of each side that our record seals, whatever the order of the names."""
+
+    def rank(name: str) -> tuple[bool, int, str]:
+        return bool(EMBEDDING.fullmatch(name)), math.prod(tensors[name].shape), name
+
+    return {side: max(names, key=rank) for side, names in Structure(tensors).by_side(tensors).items()}
