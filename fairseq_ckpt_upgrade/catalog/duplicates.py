@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
-from ..tensors.lazy import LazyTensor, Weights, concatenate
+from ..tensors.lazy import Weights, concatenate
 
 _COPIES = {
     f"{copy}_{kind}": [f"{module}.{kind}" for module in modules]
@@ -25,9 +25,12 @@ def copied_from(name: str, names: Container[str]) -> list[str]:
     return sources if sources and all(source in names for source in sources) else []
 
 
-def rebuild(sources: list[str], weights: Weights) -> LazyTensor:
-    parts = [weights[source] for source in sources]
-    return concatenate(parts, (sum(part.shape[0] for part in parts), *parts[0].shape[1:]))
+def in_model_order(weights: Weights, members: Iterable[str]) -> list[str]:
+    """The names of `weights`, with the duplicates among `members` before their layer's own tensors."""
+    leading: dict[str, list[str]] = {}
+    for name in (name for name in members if copied_from(name, weights)):
+        leading.setdefault(name.rpartition(".")[0], []).append(name)
+    return [each for name in weights for each in (*leading.pop(name.partition(".self_attn.")[0], ()), name)]
 
 
 def with_duplicates(weights: Weights, names: list[str], stale: Weights) -> Weights:
@@ -35,7 +38,8 @@ def with_duplicates(weights: Weights, names: list[str], stale: Weights) -> Weigh
     complete = dict(weights)
     for name in names:
         if name not in weights and (sources := copied_from(name, weights)):
-            rebuilt = rebuild(sources, weights)
+            parts = [weights[source] for source in sources]
+            rebuilt = concatenate(parts, (sum(part.shape[0] for part in parts), *parts[0].shape[1:]))
             complete[name] = stale[name] if name in stale and stale[name].shape == rebuilt.shape else rebuilt
     order = {name: index for index, name in enumerate(names)}
     return dict(sorted(complete.items(), key=lambda item: order.get(item[0], len(order))))

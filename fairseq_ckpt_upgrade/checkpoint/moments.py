@@ -28,14 +28,10 @@ def rank_entry(whole: dict[str, Any], rank: int, world_size: int) -> dict[str, A
 
 def split_entry(block: ParameterBlock, entry: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """A block's whole state, by member. What is shaped like the block is cut; the rest goes to each."""
+    cut = [key for key, value in entry.items() if isinstance(value, LazyTensor) and value.shape == block.shape()]
     return {
-        member.name: {
-            key: value.elements(offset, offset + member.numel).reshape(member.shape)
-            if isinstance(value, LazyTensor) and value.shape == block.shape()
-            else value
-            for key, value in entry.items()
-        }
-        for member, offset in block.spans()
+        m.name: {**entry, **{key: entry[key].elements(start, start + m.numel).reshape(m.shape) for key in cut}}
+        for m, start in block.spans()
     }
 
 

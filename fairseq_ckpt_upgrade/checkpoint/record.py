@@ -63,27 +63,15 @@ class Provenance:
         check_version(data)
         texts = {known["words"] for known in data["vocabularies"].values()} - {None}
         words = {text: _strings(json.loads(text)) for text in texts}
-        vocabularies = {
-            str(side): Vocabulary(
-                int(known["word_count"]),
-                words.get(known["words"]),
-                _strings(known["languages"]),
-                _strings(known["tail"]),
-            )
-            for side, known in data["vocabularies"].items()
-        }
+        vocabularies = {}
+        for side, stored in data["vocabularies"].items():
+            appended = _strings(stored["languages"]), _strings(stored["tail"])
+            vocabularies[str(side)] = Vocabulary(int(stored["word_count"]), words.get(stored["words"]), *appended)
         if any(known.words is not None and len(known.words) != known.word_count for known in vocabularies.values()):
             raise ValueError("the recorded words disagree with their count")
         ties = {str(alias): str(name) for alias, name in data["ties"].items()}
-        return cls(
-            str(data["written_by"]),
-            str(data["origin"]),
-            list(_strings(data["rules"])),
-            vocabularies,
-            ties,
-            dict(data["foreign"]),
-            read_seals(data),
-        )
+        writer, origin, rules = str(data["written_by"]), str(data["origin"]), list(_strings(data["rules"]))
+        return cls(writer, origin, rules, vocabularies, ties, dict(data["foreign"]), read_seals(data))
 
 
 def read_seals(data: dict[str, Any]) -> dict[str, Seal]:
@@ -135,15 +123,13 @@ class Placement:
         if data is None:
             return cls()
         check_version(data)
-        blocks = data["optimizer_parameters"] and [
-            ParameterBlock(
-                str(block["key"]),
-                tuple(Member(str(name), tuple(map(int, shape))) for name, shape in block["members"]),
-                bool(block["flattened"]),
-            )
-            for block in data["optimizer_parameters"]
-        ]
+        blocks = data["optimizer_parameters"] and list(map(_block, data["optimizer_parameters"]))
         return cls(_pair(data["shard"]), blocks, data["optimizer_by_name"], read_position(data["position"]))
+
+
+def _block(data: dict[str, Any]) -> ParameterBlock:
+    members = tuple(Member(str(name), tuple(map(int, shape))) for name, shape in data["members"])
+    return ParameterBlock(str(data["key"]), members, bool(data["flattened"]))
 
 
 def read_position(data: Any) -> tuple[int, int] | None:

@@ -13,6 +13,14 @@ def shared_storage(weights: Weights) -> dict[str, str]:
     return {name: canonical for name, canonical in pairs if name != canonical}
 
 
+def same_values(first: LazyTensor, second: LazyTensor) -> bool:
+    if first == second:
+        return True
+    from ..tensors.arrays import largest_difference
+
+    return first.shape == second.shape and not largest_difference(first, second, stop_early=True)
+
+
 def groups(ties: Mapping[str, str]) -> list[list[str]]:
     """Each tie as all its names, the first name first."""
     found: dict[str, list[str]] = {}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
@@ -21,6 +22,10 @@ MODULE_VERSIONS = "model._metadata"
 def is_bookkeeping(name: str) -> bool:
     """Buffers that steer loading or carry a dtype, and hold nothing learned."""
     return name.rpartition(".")[2] in ("version", "_float_tensor")
+
+
+def learned(weights: Weights) -> Weights:
+    return {name: tensor for name, tensor in weights.items() if not is_bookkeeping(name)}
 
 
 @dataclass
@@ -88,6 +93,10 @@ class Checkpoint:
         return self.trainer_state.get("extra_state") or {}
 
     @property
+    def criterion(self) -> Weights:
+        return self.trainer_state.get("criterion") or {}
+
+    @property
     def updates(self) -> int:
         return int(self.history.get("num_updates") or 0)
 
@@ -95,6 +104,14 @@ class Checkpoint:
     def saved_by_a_run(self) -> bool:
         """Under the plugin."""
         return self.provenance is not None and self.provenance.origin.startswith(RUN_PREFIX)
+
+    def is_own_save(self, run: Mapping[str, Any]) -> bool:
+        """Whether a run with these settings saved it, and so has done to it what its options ask."""
+        path = os.path.realpath(self.path)
+        start, own = ([each.get("finetune_from_model"), each.get("restore_file")] for each in (self.settings, run))
+        named = [os.path.realpath(each) for each in own if each and each != "checkpoint_last.pt"]
+        moved = start == own and bool(named) and path not in named
+        return self.saved_by_a_run and (moved or os.path.dirname(path) == os.path.realpath(run["save_dir"]))
 
     @property
     def trained_on(self) -> int:
@@ -107,9 +124,8 @@ class Checkpoint:
         stored = self.extra_state.get("train_iterator", {}).get("iterations_in_epoch", 0)
         ranks, batches = self.position or (self.trained_on, stored)
         # A script may have moved the stored position since ours was recorded.
-        return (
-            (ranks, batches) if stored in (batches, ranks * batches // self.trained_on) else (self.trained_on, stored)
-        )
+        unmoved = stored in (batches, ranks * batches // self.trained_on)
+        return (ranks, batches) if unmoved else (self.trained_on, stored)
 
     def iterator_for(self, world_size: int) -> dict[str, Any]:
         """`train_iterator` counts each rank's batches. Rounding down repeats a few batches, and skips none."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from typing import Any
 
 from .. import __version__
 from ..options import add_arguments
@@ -39,6 +40,7 @@ _PURPOSES = {
     "verify": "read every byte: check checksums, finite values, ties and shards",
 }
 _CHECKPOINT = "a checkpoint of any form; for a shard set, any shard or the name without -shardN"
+_WEIGHTS_ONLY = "leave out optimizer state and EMA weights"
 _EVIDENCE = ("from_dict", "from_langs")
 TAKES_COMMAND = ("upgrade", "merge", "reshard", "export")
 
@@ -63,9 +65,8 @@ def _add_output(name: str, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--to-dict", metavar="FILE[,FILE]", help="the new dictionary (source, target)")
         parser.add_argument("--to-langs", metavar="LIST", help="the new languages, in row order")
     if name in ("upgrade", "reshard"):
-        parser.add_argument(
-            "--world-size", type=_count, required=name == "reshard", metavar="N", help="write N FSDP shards"
-        )
+        required = name == "reshard"
+        parser.add_argument("--world-size", type=_count, required=required, metavar="N", help="write N FSDP shards")
     if name in ("prune", "extend"):
         words = parser.add_mutually_exclusive_group(required=True)
         words.add_argument("--corpus", nargs="+", action="extend", metavar="FILE", help="tokenized text")
@@ -73,12 +74,10 @@ def _add_output(name: str, parser: argparse.ArgumentParser) -> None:
         words.add_argument("--words", metavar="FILE", help="new words, one a line")
         parser.add_argument("--sentencepiece", metavar="MODEL", help="with --words: the tokenizer that must emit them")
     if name == "export":
-        parser.add_argument(
-            "--to", required=True, choices=("dcp", "safetensors", "transformers", "fairseq"), help="the form"
-        )
-        parser.add_argument(
-            "--sentencepiece-model", metavar="FILE", help="for transformers and fairseq: also write the tokenizer"
-        )
+        forms = ("dcp", "safetensors", "transformers", "fairseq")
+        parser.add_argument("--to", required=True, choices=forms, help="the form")
+        tokenizer = "for transformers and fairseq: also write the tokenizer"
+        parser.add_argument("--sentencepiece-model", metavar="FILE", help=tokenizer)
     if name == "average":
         parser.add_argument("--last", type=_count, metavar="N", help="the N latest saves in the folder CKPT")
 
@@ -103,12 +102,8 @@ def build_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        command.add_argument(
-            "checkpoints",
-            nargs="+" if name == "average" else 2 if name == "diff" else 1,
-            metavar="CKPT",
-            help=_CHECKPOINT,
-        )
+        count: Any = {"average": "+", "diff": 2}.get(name, 1)
+        command.add_argument("checkpoints", nargs=count, metavar="CKPT", help=_CHECKPOINT)
         reads_only = name in ("inspect", "diff", "verify")
         if not reads_only:
             _add_output(name, command)
@@ -119,11 +114,8 @@ def build_parser() -> argparse.ArgumentParser:
         if name not in ("inspect", "verify"):
             command.add_argument("--user-dir", metavar="DIR", help="import your models and hooks")
         if name not in ("inspect", "verify", "average"):
-            command.add_argument(
-                "--weights-only", action="store_true", help="leave out optimizer state and EMA weights"
-            )
+            command.add_argument("--weights-only", action="store_true", help=_WEIGHTS_ONLY)
         if name != "verify":
-            add_arguments(
-                command, "--", _EVIDENCE if reads_only else (*_EVIDENCE, "report") if name == "average" else None
-            )
+            only = _EVIDENCE if reads_only else (*_EVIDENCE, "report") if name == "average" else None
+            add_arguments(command, "--", only)
     return parser

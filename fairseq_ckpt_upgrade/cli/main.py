@@ -30,13 +30,8 @@ def _inspect(arguments: argparse.Namespace, job: Job) -> int:
         raise UpgradeError(*found["obstacles"] or [found["flags_unknown"]], path=found["path"])
     for warning in found["warnings"] if arguments.flags else ():
         print(f"fairseq-ckpt-upgrade: WARNING: {printable(warning)}", file=sys.stderr)
-    print(
-        json.dumps(found, indent=2)
-        if arguments.json
-        else found["flags"]
-        if arguments.flags
-        else printing.description(found)
-    )
+    text = json.dumps(found, indent=2) if arguments.json else printing.description(found)
+    print(found["flags"] if arguments.flags else text)
     return 0
 
 

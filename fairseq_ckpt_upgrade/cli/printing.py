@@ -45,10 +45,8 @@ def _vocabulary_lines(found: dict[str, Any]) -> list[str]:
     if found["words"] is None:
         return [f"{start}, symbols unknown", *found["evidence"]]
     languages = [f"{len(found['languages'])} languages ({few(found['languages'], 4)})"] * bool(found["languages"])
-    return [
-        f"{start}: " + ", ".join([f"{found['words']} words", *languages, *filter(None, [few(found["tail"], 3)])]),
-        *found["evidence"],
-    ]
+    parts = [f"{found['words']} words", *languages, *filter(None, [few(found["tail"], 3)])]
+    return [f"{start}: {', '.join(parts)}", *found["evidence"]]
 
 
 def description(found: dict[str, Any]) -> str:
@@ -73,9 +71,8 @@ def description(found: dict[str, Any]) -> str:
         "obstacles": found["obstacles"],
         "warnings": found["warnings"],
     }
-    return _table(
-        [("" if index else title, line) for title, lines in sections.items() for index, line in enumerate(lines or ())]
-    )
+    rows = [("" if n else title, line) for title, lines in sections.items() for n, line in enumerate(lines or ())]
+    return _table(rows)
 
 
 def _differing(title: str, found: dict[str, float | str]) -> list[str]:
@@ -86,9 +83,6 @@ def _differing(title: str, found: dict[str, float | str]) -> list[str]:
 
 
 def differences(found: Differences) -> str:
-    blocks = [
-        *_differing("parameter", found.parameters),
-        *map(printable, found.unmatched),
-        *_differing("optimizer state", found.state),
-    ]
+    blocks = [*_differing("parameter", found.parameters), *map(printable, found.unmatched)]
+    blocks += _differing("optimizer state", found.state)
     return "\n\n".join([*(blocks or ["no difference"]), *found.notes])

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ..checkpoint.scales import SCALES
+from ..formats.fairseq_file.optimizer_state import consolidated_form
 from . import cpu
 from .patching import Patch, apply_patches, supply, wrap
 
@@ -82,8 +83,7 @@ def _gather_any_optimizer_state() -> None:
         ordinary = self.world_size > 1 and self.flatten_parameters and set(parameters) == set(unit_of)
         if ordinary and len(stored["state"]) == len(parameters) and _share_their_numbers(stored["state"]):
             return original(self, optim, **keywords)
-        entries: list[dict[str, Any]] = []
-        owners: list[int | None] = []
+        members: list[tuple[dict[str, Any], int | None]] = []
         for index, parameter in enumerate(parameters):
             entry = stored["state"].get(index, {})
             shapes = getattr(parameter, "_param_shapes", None) or [getattr(parameter, "_orig_size", parameter.shape)]
@@ -94,16 +94,9 @@ def _gather_any_optimizer_state() -> None:
                 else _gathered(self, value, shapes, sharded)
                 for key, value in entry.items()
             }
-            entries += [{key: values[member] for key, values in parts.items()} for member in range(len(shapes))]
-            owners += [unit_of.get(parameter) if entry else None] * len(shapes)
-        consolidated = {
-            **stored,
-            "state": {index: entry for index, entry in enumerate(entries) if entry},
-            "param_groups": [{**stored["param_groups"][0], "params": list(range(len(entries)))}],
-            "param_id_map": dict(enumerate(owners)),
-            "uncollected_local_ids": [],
-        }
-        return consolidated if self.rank == 0 else None
+            unit = unit_of.get(parameter)
+            members += [({key: values[n] for key, values in parts.items()}, unit) for n in range(len(shapes))]
+        return consolidated_form(stored["param_groups"][0], stored, members) if self.rank == 0 else None
 
 
 def _share_their_numbers(state: dict[int, dict[str, Any]]) -> bool:

@@ -39,11 +39,8 @@ def apply_patches(patches: Iterable[Patch]) -> None:
                     patch.apply()
                     undo_all.push(undo.pop_all())
             except Exception as error:
-                cause = (
-                    str(error)
-                    if isinstance(error, UpgradeError)
-                    else f"can't patch {patch.name}: {type(error).__name__}: {error}."
-                )
+                other = f"can't patch {patch.name}: {type(error).__name__}: {error}."
+                cause = str(error) if isinstance(error, UpgradeError) else other
                 if patch.required:
                     raise UpgradeError(f"{cause} {OTHER_VERSION}") from error
                 skipped.append(f"{patch.name} ({printable(cause)})")

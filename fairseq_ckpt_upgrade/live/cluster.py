@@ -23,11 +23,8 @@ _side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 def _side_group(group: Any) -> Any:
     """The same ranks over gloo, made once. NCCL takes no CPU tensor, and keeps a communicator for each peer."""
     if group not in _side_groups:
-        ranks = (
-            [dist.get_global_rank(group, rank) for rank in range(dist.get_world_size(group))]
-            if group is not dist.group.WORLD
-            else None
-        )
+        numbers = range(dist.get_world_size(group))
+        ranks = None if group is dist.group.WORLD else [dist.get_global_rank(group, rank) for rank in numbers]
         # Ranks outside the group never call.
         apart = {"use_local_synchronization": True} if ranks and len(ranks) < dist.get_world_size() else {}
         try:

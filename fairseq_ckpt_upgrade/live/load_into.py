@@ -78,31 +78,22 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any 
             if checkpoint.optimizer is None:
                 raise UpgradeError("it has no optimizer state. Pass optimizer=None.", path=checkpoint.path)
             slots = _slots_of(inner, live)
-            kind = type(inner).__name__.lower()
+            kind = _KINDS.get(name := type(inner).__name__.lower(), name)
             world_size = max(slot.world_size for slot in slots)
-            target.optimizer = OptimizerTarget(
-                _KINDS.get(kind, kind),
-                world_size=world_size,
-                scaled=getattr(inner, "use_fp16_stats", False),
-                blocks=[slot.block for slot in slots],
-            )
+            scaled, blocks = getattr(inner, "use_fp16_stats", False), [slot.block for slot in slots]
+            target.optimizer = OptimizerTarget(kind, world_size=world_size, scaled=scaled, blocks=blocks)
         return chosen, Request("load", target, keep_optimizer=inner is not None, without_optimizer="optimizer=None")
 
-    loading.plan(os.fspath(path), prepare)
+    loading.plan(source := os.fspath(path), prepare)
     state = loading.result.optimizer
     if inner is not None and not isinstance(state, OptimizerState):
-        raise UpgradeError(
-            "its optimizer state can't be assigned to parameters. Pass optimizer=None.", path=os.fspath(path)
-        )
+        raise UpgradeError("its optimizer state can't be assigned to parameters. Pass optimizer=None.", path=source)
     loading.fill_model()
     if isinstance(state, OptimizerState):
         restore(loading, inner, _slots_of(inner, loading.model), state)
         loading.report.carried.append("optimizer state" + (" and settings" if len(inner.param_groups) == 1 else ""))
-        if (
-            type(inner).__name__ == "Adam"
-            and state.group.get("weight_decay")
-            and type(inner).__module__.startswith("torch.")
-        ):
+        torchs_adam = type(inner).__name__ == "Adam" and type(inner).__module__.startswith("torch.")
+        if torchs_adam and state.group.get("weight_decay"):
             loading.report.warnings.append(
                 "fairseq's Adam decays weights as torch's AdamW does, and this optimizer is torch's Adam."
             )

@@ -44,17 +44,12 @@ class _Shared(NamedTuple):
 def _with_tensors(checkpoint: Checkpoint, change: Callable[[LazyTensor], Any]) -> Checkpoint:
     state = checkpoint.optimizer
     if isinstance(state, OptimizerState):
-        state = dataclasses.replace(
-            state,
-            entries=map_tensors(state.entries, change),
-            group=map_tensors(state.group, change),
-            extras=map_tensors(state.extras, change),
-        )
+        held = {key: map_tensors(getattr(state, key), change) for key in ("entries", "group", "extras")}
+        state = dataclasses.replace(state, **held)
     elif state is not None:
         state = UnnamedState(state.reason, map_tensors(state.stored, change))
-    parts = {
-        key: map_tensors(getattr(checkpoint, key), change) for key in ("weights", "ema", "trainer_state", "attachments")
-    }
+    keys = ("weights", "ema", "trainer_state", "attachments")
+    parts = {key: map_tensors(getattr(checkpoint, key), change) for key in keys}
     return dataclasses.replace(checkpoint, optimizer=state, **parts)
 
 
@@ -103,8 +98,8 @@ class Loading:
             checkpoint = read_checkpoint(source, self.transfer) if isinstance(source, str) else source
             options, request = prepare(checkpoint)
             assert request.target is not None
-            twin = MethodRunner(self.model, request.target, self._initial)
-            request.target.own_methods = twin.run_methods
+            runner = MethodRunner(self.model, request.target, self._initial)
+            request.target.own_methods = runner.run_methods
             plan = make_plan(checkpoint, options, request)
             result = plan.result
             stale = checkpoint.weights if request.action == "resume" and plan.report.keeps_names else {}
@@ -114,14 +109,12 @@ class Loading:
             result.ema = {key: with_duplicates(values, list(result.weights), {}) for key, values in result.ema.items()}
             if result.provenance is not None:
                 result.provenance = dataclasses.replace(result.provenance, vocabularies={}, foreign={})
-            return _Shared(
-                _with_tensors(result, self.transfer.portable), plan.report, options, twin.edits, self.transfer.owners
-            )
+            portable = _with_tensors(result, self.transfer.portable)
+            return _Shared(portable, plan.report, options, runner.edits, self.transfer.owners)
 
         self.transfer.elect(source if isinstance(source, str) else source.path)
-        self.result, self.report, self._options, edits, self.transfer.owners = self.cluster.lead(
-            self.transfer.leader, work
-        )
+        shared = self.cluster.lead(self.transfer.leader, work)
+        self.result, self.report, self._options, edits, self.transfer.owners = shared
         if path := self._options.report:
             self.cluster.lead(0, lambda: _report_file(path).check())
         self.model = apply_edits(self.model, edits)
@@ -136,9 +129,8 @@ class Loading:
             values = as_loaded(self.materialised(self.result.attachments))
             refused = self.cluster.together(lambda: self._attach(values))[0]
             if unwanted := [name for name in refused if not self._options.allows_unused(name)]:
-                raise UpgradeError(
-                    f"the model has no place for {fold(unwanted)}. Build the file's model.", path=self.result.path
-                )
+                problem = f"the model has no place for {fold(unwanted)}. Build the file's model."
+                raise UpgradeError(problem, path=self.result.path)
             self.report.unused += refused
 
     def _attach(self, values: dict[str, Any]) -> list[str]:

@@ -84,16 +84,13 @@ class MethodRunner:
         copies = {module: copy_structure(module) for module in model.modules.values()}
         for path, module in model.modules.items():
             copy = copies[module]
-            for table, names in (
-                ("_parameters", [*model.parameter_names(module), *module._parameters]),
-                ("_buffers", module._buffers),
-            ):
+            parameters = [*model.parameter_names(module), *module._parameters]
+            for table, names in (("_parameters", parameters), ("_buffers", module._buffers)):
                 for attribute in names:
                     name = join(path, attribute)
                     vars(copy).pop(attribute, None)
-                    vars(copy)[table][attribute] = shown.get(
-                        model.ties.get(name, name), vars(module)[table].get(attribute)
-                    )
+                    own = vars(module)[table].get(attribute)
+                    vars(copy)[table][attribute] = shown.get(model.ties.get(name, name), own)
             for attribute, child in module._modules.items():
                 copy._modules[attribute] = None if child is None else copies[model.modules[join(path, attribute)]]
         return {path: copies[module] for path, module in model.modules.items()}
@@ -121,9 +118,8 @@ class MethodRunner:
             return vars(root).get("captured", state_dict)
         for path, module in modules.items():
             # fairseq's own stacks can't work with an empty name.
-            if hasattr(module, "upgrade_state_dict_named") and (
-                path or not type(module).__module__.startswith("fairseq.")
-            ):
+            callable_here = path or not type(module).__module__.startswith("fairseq.")
+            if hasattr(module, "upgrade_state_dict_named") and callable_here:
                 module.upgrade_state_dict_named(state_dict, path)
         return state_dict
 
@@ -146,9 +142,8 @@ class MethodRunner:
             now = contents(module)
             for attribute in {**before[path], **now}:
                 old, new = before[path].get(attribute, _ABSENT), now.get(attribute)
-                if new is not old and (
-                    isinstance(new, (*_ATOMS, nn.Module, nn.Parameter)) or attribute in module._buffers
-                ):
+                portable = isinstance(new, (*_ATOMS, nn.Module, nn.Parameter)) or attribute in module._buffers
+                if new is not old and portable:
                     self.edits.append(Edit(path, attribute, new))
         if self.edits:
             self._follow_structure(LiveModel(modules[""]))
@@ -156,14 +151,9 @@ class MethodRunner:
 
     def _follow_structure(self, changed: LiveModel) -> None:
         old = self.target.tensors
-        saved = {
-            name: spec for name, spec in changed.tensors.items() if name in old or name not in self.model.buffer_names
-        }
-        differing = [
-            name
-            for name in {**old, **saved}
-            if name not in old or name not in saved or old[name].shape != saved[name].shape
-        ]
+        saved = {n: spec for n, spec in changed.tensors.items() if n in old or n not in self.model.buffer_names}
+        alike = {name for name in old if name in saved and old[name].shape == saved[name].shape}
+        differing = [name for name in {**old, **saved} if name not in alike]
         if differing and self.model.is_sharded:
             fix = next(fix for glob, fix in RESTRUCTURED.items() if all(map(pattern(glob).fullmatch, differing)))
             raise UpgradeError(

@@ -75,8 +75,6 @@ def _number(value: Any) -> Any:
     """A count is a plain number, which torch's optimizers turn into a tensor where they want one."""
     if not isinstance(value, Scalar):
         return value
-    return (
-        int(value.value)
-        if float(value.value).is_integer()
-        else torch.tensor(value.value, dtype=getattr(torch, value.dtype), device="cpu")
-    )
+    if float(value.value).is_integer():
+        return int(value.value)
+    return torch.tensor(value.value, dtype=getattr(torch, value.dtype), device="cpu")

@@ -118,11 +118,9 @@ class Transfer(Disk):
 
     def portable(self, tensor: LazyTensor) -> LazyTensor:
         """The same tensor in a form that can be sent to other ranks, with all but its smallest values left out."""
-        return (
-            tensor
-            if self.cluster.size == 1
-            else LazyTensor(tensor.dtype, tensor.shape, tuple(map(self._sent, tensor.resolved().runs)))
-        )
+        if self.cluster.size == 1:
+            return tensor
+        return LazyTensor(tensor.dtype, tensor.shape, tuple(map(self._sent, tensor.resolved().runs)))
 
     def _sent(self, run: Run) -> Run:
         source = run.source
@@ -202,24 +200,16 @@ class Transfer(Disk):
         files = list(dict.fromkeys(region.file for region in regions))
 
         def progress() -> tuple[set[str], dict[int, int]]:
-            seen = {
-                file.path
-                for file in files
-                if (file.attach() if self._owner(file.path) == self.cluster.rank else file.is_attached)
-            }
-            return seen, {
-                index: region.checked
-                for index, region in enumerate(regions)
-                if region.checked and region.file.path in seen
-            }
+            rank = self.cluster.rank
+            seen = {f.path for f in files if (f.attach() if self._owner(f.path) == rank else f.is_attached)}
+            return seen, {n: each.checked for n, each in enumerate(regions) if each.checked and each.file.path in seen}
 
         ranks = self.cluster.together(progress)
         loads = [0] * len(ranks)
         own = []
         for index, region in enumerate(regions):
-            able = [rank for rank, (seen, _) in enumerate(ranks) if region.file.path in seen] or [
-                self._owner(region.file.path)
-            ]
+            path = region.file.path
+            able = [rank for rank, (seen, _) in enumerate(ranks) if path in seen] or [self._owner(path)]
             left = {rank: region.length - ranks[rank][1].get(index, 0) for rank in able}
             rank = min(able, key=lambda rank: (left[rank], loads[rank]))
             loads[rank] += left[rank]

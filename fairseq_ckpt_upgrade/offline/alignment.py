@@ -6,10 +6,9 @@ import dataclasses
 
 from ..catalog.structure import sealed
 from ..checkpoint import seal
-from ..checkpoint.value import Checkpoint, is_bookkeeping
+from ..checkpoint.value import Checkpoint
 from ..options import Options
 from ..plan.make import Plan
-from ..tensors.lazy import Weights
 from ..vocabulary.row_map import RowMap
 from .conversion import plain_plan
 
@@ -28,10 +27,6 @@ def plan_beside(checkpoint: Checkpoint, options: Options, keep_optimizer: bool =
     return plain_plan(checkpoint, options, keep_optimizer=keep_optimizer, keep_ema=keep_optimizer, uses_symbols=True)
 
 
-def learned(plan: Plan) -> Weights:
-    return {name: tensor for name, tensor in plan.result.weights.items() if not is_bookkeeping(name)}
-
-
 def row_maps(plan: Plan, reference: Plan) -> dict[str, RowMap]:
     """For each tensor whose symbols both know: where `plan` has each of the reference's rows."""
     maps = {}
@@ -40,8 +35,6 @@ def row_maps(plan: Plan, reference: Plan) -> dict[str, RowMap]:
         # Words that are only counted can be matched by position, and only if they are as many.
         if source is not None and (source.word_count == target.word_count or (source.words and target.words)):
             found = RowMap(source, target)
-            weights = plan.result.weights
-            maps.update(
-                {name: found for name in rows.tensors if name in weights and weights[name].shape[:1] == (len(source),)}
-            )
+            fitting = {name for name, tensor in plan.result.weights.items() if tensor.shape[:1] == (len(source),)}
+            maps.update({name: found for name in rows.tensors if name in fitting})
     return maps

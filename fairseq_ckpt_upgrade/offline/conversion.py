@@ -18,7 +18,7 @@ from ..checkpoint.seal import Seal, seal_of
 from ..checkpoint.settings import with_settings
 from ..checkpoint.symbols import Vocabulary
 from ..checkpoint.ties import groups
-from ..checkpoint.value import Checkpoint, OptimizerState, is_bookkeeping
+from ..checkpoint.value import Checkpoint, OptimizerState, is_bookkeeping, learned
 from ..errors import UpgradeError
 from ..opening import read_checkpoint
 from ..options import Options
@@ -57,16 +57,9 @@ def _without_command(checkpoint: Checkpoint, job: Job, revise: Revise | None) ->
     revision = Revision.of(job, checkpoint.settings)
     revise = revise or (revision.revise if job.to_dict or job.to_langs else None)
     keeps = not job.weights_only
-    plan = plain_plan(
-        checkpoint,
-        job.options,
-        keep_optimizer=keeps,
-        keep_ema=keeps,
-        revise=revise,
-        uses_symbols=job.uses_symbols or bool(job.dtype),
-        new_words=revision.new_words,
-        target_lists=(job.to_langs,) if job.to_langs and os.path.isfile(job.to_langs) else (),
-    )
+    lists = (job.to_langs,) if job.to_langs and os.path.isfile(job.to_langs) else ()
+    rows = {"revise": revise, "new_words": revision.new_words, "uses_symbols": job.uses_symbols or bool(job.dtype)}
+    plan = plain_plan(checkpoint, job.options, keep_optimizer=keeps, keep_ema=keeps, target_lists=lists, **rows)
     weights, stored = plan.result.weights, checkpoint.settings
     changes = {**settings_to_repair(stored, weights), **revision.moved_paths()}
     if revise or job.options.from_langs or not (stored.get("langs") or stored.get("lang_dict")):
@@ -93,10 +86,7 @@ def _fill_in(plan: Plan, command: Command) -> None:
 
     result.weights = complete(result.weights)
     result.ema = {key: complete(weights) for key, weights in result.ema.items()}
-    result.trainer_state["criterion"] = {
-        **command.initial_criterion(),
-        **(result.trainer_state["criterion"] or {}),
-    } or None
+    result.trainer_state["criterion"] = {**command.initial_criterion(), **result.criterion} or None
 
 
 def _with_command(checkpoint: Checkpoint, job: Job) -> Plan:
@@ -107,7 +97,7 @@ def _with_command(checkpoint: Checkpoint, job: Job) -> Plan:
     from ..plugin.trainer_target import language_lists
 
     command = Command(job.command, job.world_size or 1)
-    target, own_save = command.target, command.saved(checkpoint)
+    target, own_save = command.target, checkpoint.is_own_save(command.target.settings)
     options = Options.of({**command.options(own_save), **job.given}, "--")
     if job.world_size and target.layout is None:
         raise UpgradeError(
@@ -127,41 +117,24 @@ def _with_command(checkpoint: Checkpoint, job: Job) -> Plan:
     plan.evidence_files += command.files
     plan.report.notes.append("The stored settings (args, cfg) were dropped, and the command's stand in their place.")
     history = [*checkpoint.trainer_state["optimizer_history"][:-1], {**checkpoint.history, **command.class_names}]
-    envelope = {
-        **plan.result.trainer_state,
-        "args": None,
-        "cfg": command.stored_settings(),
-        "optimizer_history": history,
-    }
-    plan.result = dataclasses.replace(plan.result, trainer_state=envelope, position=checkpoint.saved_position)
+    state = {**plan.result.trainer_state, "args": None, "cfg": command.stored_settings(), "optimizer_history": history}
+    plan.result = dataclasses.replace(plan.result, trainer_state=state, position=checkpoint.saved_position)
     return plan
 
 
 def change_dtype(plan: Plan, dtype: str) -> None:
     change = functools.lru_cache(maxsize=None)(cast)
-    ties = plan.result.ties
-    plan.result.weights = {
-        name: change(tensor, dtype, ties.get(name, name))
-        if is_float(tensor.dtype) and not is_bookkeeping(name)
-        else tensor
-        for name, tensor in plan.result.weights.items()
-    }
+    ties, weights = plan.result.ties, plan.result.weights
+    floats = (name for name, tensor in learned(weights).items() if is_float(tensor.dtype))
+    plan.result.weights = {**weights, **{name: change(weights[name], dtype, ties.get(name, name)) for name in floats}}
 
 
-def _seals(plan: Plan, weights: Weights, source: Checkpoint | None) -> dict[str, Seal]:
+def _seal(plan: Plan, side: str, name: str, matrix: LazyTensor, source: Checkpoint | None) -> Seal:
     """A seal is carried as it is with the very matrix and symbols, since nothing may have checked it."""
-    old = source and source.provenance
-    return {
-        side: old.seals[side]
-        if source
-        and old
-        and side in old.seals
-        and old.vocabularies.get(side) == plan.vocabularies[side]
-        and source.weights.get(name) == weights[name]
-        else seal_of(weights[name])
-        for side, name in sealed(weights).items()
-        if side in plan.vocabularies
-    }
+    if source and (old := source.provenance) and side in old.seals:
+        if old.vocabularies.get(side) == plan.vocabularies[side] and source.weights.get(name) == matrix:
+            return old.seals[side]
+    return seal_of(matrix)
 
 
 def record(plan: Plan, changed: bool, salt: object, uncast: Weights, source: Checkpoint | None = None) -> None:
@@ -178,12 +151,10 @@ def record(plan: Plan, changed: bool, salt: object, uncast: Weights, source: Che
         symbols = (*(vocabulary.words or [str(vocabulary.word_count)]), *vocabulary.languages, *vocabulary.tail)
         digest.update("\n".join(symbols).encode(errors="replace"))
     rules = list(dict.fromkeys([*(old.rules if old else ()), *rules]))
-    result.provenance = Provenance(
-        __version__, digest.hexdigest()[:16], rules, dict(plan.vocabularies), dict(result.ties)
-    )
-    result.provenance.seals = _seals(plan, uncast, source)
-    if old is not None:
-        result.provenance.foreign = old.foreign
+    known, foreign = dict(plan.vocabularies), old.foreign if old else {}
+    seals = {side: _seal(plan, side, n, uncast[n], source) for side, n in sealed(uncast).items() if side in known}
+    origin = digest.hexdigest()[:16]
+    result.provenance = Provenance(__version__, origin, rules, known, dict(result.ties), foreign, seals)
 
 
 def _warn_of_idle_options(plan: Plan, job: Job, recast: bool) -> None:
@@ -210,13 +181,8 @@ def convert(source: str | Checkpoint, job: Job, revise: Revise | None = None) ->
     told = job.command or revised or job.given.keys() & {"from_dict", "from_langs"}
     overruled = any(plan.vocabularies.get(side) != known for side, known in old.items())
     checked = revised or job.command or job.dtype or job.uses_symbols
-    record(
-        plan,
-        recast or overruled or bool(told and plan.vocabularies != old),
-        dtype,
-        uncast,
-        None if checked else checkpoint,
-    )
+    changed = recast or overruled or bool(told and plan.vocabularies != old)
+    record(plan, changed, dtype, uncast, None if checked else checkpoint)
     plan.result.trainer_state = with_task_dictionaries(plan.result.trainer_state, plan.vocabularies)
     _warn_of_idle_options(plan, job, recast)
     plan.report.warnings += [problem[0].upper() + problem[1:] for problem in unsafe_settings(plan.result.trainer_state)]

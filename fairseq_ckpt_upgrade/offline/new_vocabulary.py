@@ -67,11 +67,8 @@ class Revision:
 
     def moved_paths(self) -> dict[str, Any]:
         sides = {"source_dict": "source", "target_dict": "target", "fixed_dictionary": "target"}
-        return {
-            key: os.path.abspath(self._path(side))
-            for key, side in sides.items()
-            if self.paths and self.settings.get(key)
-        }
+        named = [key for key in sides if self.paths and self.settings.get(key)]
+        return {key: os.path.abspath(self._path(sides[key])) for key in named}
 
 
 def language_settings(settings: Mapping[str, Any], vocabulary: Vocabulary | None) -> dict[str, Any]:

@@ -85,11 +85,8 @@ def language_part(plan: Plan) -> dict[tuple[str, ...], str]:
 def portable_settings(plan: Plan) -> dict[str, Any]:
     """The changes after which the stored settings name nothing outside the checkpoint's own folder."""
     settings = plan.result.settings
-    changes: dict[str, Any] = {
-        key: os.path.basename(value)
-        for key, value in settings.items()
-        if isinstance(value, str) and os.path.isabs(value)
-    }
+    paths = (key for key, value in settings.items() if isinstance(value, str) and os.path.isabs(value))
+    changes: dict[str, Any] = {key: os.path.basename(settings[key]) for key in paths}
     changes.update({key: value for key, value in _PLACES.items() if settings.get(key)})
     changes.update({key: None for key in settings if str(key).startswith("upgrade_")})
     return {**changes, **language_settings(settings, plan.vocabularies.get("target"))}

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..catalog.duplicates import copied_from
-from ..checkpoint.ties import shared_storage
-from ..checkpoint.value import is_bookkeeping
+from ..checkpoint.ties import same_values, shared_storage
+from ..checkpoint.value import is_bookkeeping, learned
 from ..report import few
 from ..tensors.lazy import LazyTensor, Weights
 from .advice import Misfits, explain
@@ -15,17 +15,12 @@ from .target import Initial, Target
 def _keeps_own(name: str, tensor: LazyTensor, target: Target) -> bool:
     """Whether a method answered with the model's own tensor."""
     source = tensor.runs[0].source if len(tensor.runs) == 1 else None
-    return (
-        isinstance(source, Initial)
-        and source.name == target.first_name(name)
-        and tensor.shape == target.tensors[name].shape
-    )
+    own = isinstance(source, Initial) and source.name == target.first_name(name)
+    return own and tensor.shape == target.tensors[name].shape
 
 
 def fit(draft: Draft, target: Target, as_read: Weights) -> Weights:
     """The file's tensor for each name of the model that has one. `as_read` is from before the model's methods."""
-    from ..tensors.arrays import largest_difference
-
     weights, options, report = draft.weights, draft.options, draft.report
     groups: dict[str, list[str]] = {}
     for name in target.tensors:
@@ -56,18 +51,12 @@ def fit(draft: Draft, target: Target, as_read: Weights) -> Weights:
                 (report.new if allowed else missing).extend(names)
         elif wrong := [name for name in present if weights[name].shape != spec.shape]:
             misshapen += wrong
-        elif unequal := [
-            n for n in present[1:] if largest_difference(weights[present[0]], weights[n], stop_early=True)
-        ]:
+        elif unequal := [name for name in present[1:] if not same_values(weights[present[0]], weights[name])]:
             untied += [present[0], *unequal]
         else:
             fitted.update(dict.fromkeys(names, weights[present[0]]))
     used = set(fitted.values())
-    extra = [
-        name
-        for name, tensor in weights.items()
-        if name not in target.tensors and not is_bookkeeping(name) and tensor not in used
-    ]
+    extra = [name for name, tensor in learned(weights).items() if name not in target.tensors and tensor not in used]
     extra += [name for name in draft.attachments if not target.takes(name)]
     report.unused += [name for name in extra if name in may_be_unused]
     unused = [name for name in extra if name not in may_be_unused]
@@ -78,8 +67,7 @@ def fit(draft: Draft, target: Target, as_read: Weights) -> Weights:
 
 
 def _report_separated(draft: Draft, target: Target, fitted: Weights) -> None:
-    learned = {name: tensor for name, tensor in fitted.items() if not is_bookkeeping(name)}
-    for alias, name in shared_storage(learned).items():
+    for alias, name in shared_storage(learned(fitted)).items():
         if target.first_name(alias) != target.first_name(name) and alias not in target.ties:
             draft.report.warnings.append(
                 f"Tying differs: {alias} is {name} in the file, and a separate parameter here. It starts as a copy."

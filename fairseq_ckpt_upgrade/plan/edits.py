@@ -6,7 +6,7 @@ import re
 
 from ..catalog.conventions import POSITION_OFFSET, POSITIONS
 from ..checkpoint.ties import shared_storage
-from ..checkpoint.value import is_bookkeeping
+from ..checkpoint.value import learned
 from ..errors import UpgradeError
 from ..report import few
 from ..rules.index import replace_names
@@ -33,7 +33,7 @@ def rename(draft: Draft) -> None:
 
 def skip(draft: Draft) -> None:
     """Globs match the file's names after the built-in rules, and before any renaming."""
-    draft.skipped = draft.matching("skip", (name for name in draft.weights if not is_bookkeeping(name)))
+    draft.skipped = draft.matching("skip", learned(draft.weights))
     if draft.request.target is None:  # otherwise the model's ties are the ones that count
         for alias, name in shared_storage(draft.weights).items():
             if (alias in draft.skipped) != (name in draft.skipped):
@@ -58,20 +58,17 @@ def keep_layers(draft: Draft) -> None:
         pattern = re.compile(rf"({stack}\.(?:\w+\.)*?layers\.)(\d+)(\..*)")
         matches = {name: match for name in draft.weights if (match := pattern.fullmatch(name))}
         present = {int(match[2]) for match in matches.values()}
-        if len(present) == len(kept) and (
-            draft.request.own_save or draft.checkpoint.settings.get(key) == settings[key]
-        ):
+        pruned = draft.request.own_save or draft.checkpoint.settings.get(key) == settings[key]
+        if pruned and len(present) == len(kept):
             continue
         if lacking := [str(layer) for layer in kept if layer not in present]:
             raise UpgradeError(
                 f"{flag} names layer {few(lacking)}, but the file's {stack} has {len(present)} layers, numbered from 0."
             )
-        changes = {
-            name: {f"{match[1]}{kept.index(int(match[2]))}{match[3]}": draft.weights[name]}
-            if int(match[2]) in kept
-            else {}
-            for name, match in matches.items()
-        }
+        changes: dict[str, Weights] = {name: {} for name in matches}
+        for name, match in matches.items():
+            if int(match[2]) in kept:
+                changes[name] = {f"{match[1]}{kept.index(int(match[2]))}{match[3]}": draft.weights[name]}
         draft.weights = replace_names(draft.weights, changes, flag)
         draft.report.rules[f"{flag} {','.join(map(str, kept))}"] = list(changes)
 

@@ -71,11 +71,7 @@ def command_line(flags: Flags) -> str:
 
 def differences(file: Flags, model: Flags) -> Flags:
     """The file's value of each flag that both have and that differs."""
-    return {
-        key: value
-        for key, value in file.items()
-        if value is not None and model.get(key) is not None and model[key] != value
-    }
+    return {key: value for key, value in file.items() if None not in (value, model.get(key)) and model[key] != value}
 
 
 def advice(differing: Flags, model: Flags) -> str:

@@ -65,16 +65,10 @@ def follow_ema(draft: Draft, weights: Weights) -> dict[str, Weights]:
         except _ComputedByHook:
             return tensor
         companion = stored.get(origin.name) if origin else None
-        return (
-            _follow(tensor, companion, False)
-            if origin and companion and companion.shape == origin.tensor.shape
-            else tensor
-        )
+        follows = origin and companion and companion.shape == origin.tensor.shape
+        return _follow(tensor, stored[origin.name], False) if origin and follows else tensor
 
-    return {
-        key: {name: moved(tensor, stored) for name, tensor in weights.items()}
-        for key, stored in draft.checkpoint.ema.items()
-    }
+    return {key: {n: moved(t, stored) for n, t in weights.items()} for key, stored in draft.checkpoint.ema.items()}
 
 
 def _named(draft: Draft, weights: Weights, stored: UnnamedState) -> OptimizerState | UnnamedState:
@@ -85,11 +79,7 @@ def _named(draft: Draft, weights: Weights, stored: UnnamedState) -> OptimizerSta
         for name, tensor in weights.items():
             if target.tensors[name].trainable:
                 trained.update(run.source.name for run in tensor.runs if isinstance(run.source, Origin))
-        trained.update(
-            name
-            for name in checkpoint.weights
-            if (copies := copied_from(name, checkpoint.weights)) and copies[0] in trained
-        )
+        trained |= {name for name in checkpoint.weights if trained & set(copied_from(name, checkpoint.weights)[:1])}
         frozen = {CRITERION_PREFIX + name for name, spec in target.criterion.items() if not spec.trainable}
         try:
             return stored.retry((set(checkpoint.weights) - trained) | frozen)
@@ -100,13 +90,8 @@ def _named(draft: Draft, weights: Weights, stored: UnnamedState) -> OptimizerSta
     )
     same_order = target is None or (target.layout is None and list(target.tensors) == list(checkpoint.weights))
     # The order of parameters was last changed before `cfg` replaced `args`.
-    if (
-        stored.stored is not None
-        and untouched
-        and same_order
-        and checkpoint.layout is None
-        and checkpoint.trainer_state.get("args") is None
-    ):
+    recent = checkpoint.trainer_state.get("args") is None
+    if stored.stored is not None and untouched and same_order and checkpoint.layout is None and recent:
         if target is None or not isinstance(stored.stored, dict) or len(stored.stored.get("param_groups", ())) != 1:
             return UnnamedState(stored.reason, stored.stored)
     also = " The training command, after --, tells which parameters were frozen." if target is None else ""
@@ -186,17 +171,12 @@ def follow_optimizer(draft: Draft, weights: Weights, ties: dict[str, str]) -> Op
     for names in groups(draft.checkpoint.ties):
         if shared := next((known[name] for name in names if name in known), None):
             known.update({name: known.get(name, shared) for name in names})
-    blocks = (
-        target.optimizer_blocks()
-        if target
-        else _blocks_without_model(draft, stored, {n: t.shape for n, t in weights.items()}, ties)
-    )
-    members = (
-        [m for block in blocks for m in block.members]
-        if blocks
-        else [Member(n, t.shape) for n, t in weights.items() if n not in ties]
-    )
-    members += [] if blocks else [Member(name, ()) for name in known if name.startswith(CRITERION_PREFIX)]
+    shapes = {name: tensor.shape for name, tensor in weights.items()}
+    blocks = target.optimizer_blocks() if target else _blocks_without_model(draft, stored, shapes, ties)
+    members = [member for block in blocks or () for member in block.members]
+    if not blocks:
+        members = [Member(name, shape) for name, shape in shapes.items() if name not in ties]
+        members += [Member(name, ()) for name in known if name.startswith(CRITERION_PREFIX)]
     entries: dict[str, dict[str, Any]] = {}
     new: list[Member] = []
     computed: list[str] = []
@@ -222,43 +202,30 @@ def follow_optimizer(draft: Draft, weights: Weights, ties: dict[str, str]) -> Op
                     entries[name][key] = _follow(weight, value, new_is_zero=True)
                 elif isinstance(value, LazyTensor) and weight != origin.whole():
                     inexact.setdefault(key, []).append(name)
-    problems = (
-        [f"a hook computed {fold(computed)}, so no optimizer state belongs to the result."]
-        if computed and known
-        else []
-    )
-    problems += [
-        f"the optimizer's {key} of {fold(names)} is not shaped like the parameter, so it can't be split or moved with "
-        "it."
-        for key, names in inexact.items()
-    ]
+    problems = [f"a hook computed {fold(computed)}, so no optimizer state belongs to the result."]
+    problems *= bool(computed and known)
+    unlike = "is not shaped like the parameter, so it can't be split or moved with it."
+    problems += [f"the optimizer's {key} of {fold(names)} {unlike}" for key, names in inexact.items()]
     if problems:
         raise UpgradeError(*problems)
     _start_at_zero(draft, new, members, entries)
     state = OptimizerState(entries, stored.group, stored.extras, blocks)
-    whole_entries(
-        state, target.optimizer.world_size if target and target.optimizer else 1
-    )  # refuses what can't be flattened
+    ranks = target.optimizer.world_size if target and target.optimizer else 1
+    whole_entries(state, ranks)  # refuses what can't be flattened
     return state
 
 
 def _start_at_zero(draft: Draft, new: list[Member], members: list[Member], entries: dict[str, dict[str, Any]]) -> None:
     """New parameters share the others' step count in every layout, since in a flat one they must."""
     shapes = dict(members)
-    pointwise = all(
-        not isinstance(v, LazyTensor) or v.shape == shapes[n]
-        for n, entry in entries.items()
-        for v in entry.values()
-        if shapes[n]
-    )
+    moments = [(n, v) for n, entry in entries.items() for v in entry.values() if isinstance(v, LazyTensor)]
+    pointwise = all(value.shape == shapes[name] for name, value in moments if shapes[name])
     template = next(iter(entries.values()), {}) if pointwise else {}
     for name, shape in new if template else ():
-        entries[name] = {
-            k: LazyTensor.zeros(v.dtype, shape) if isinstance(v, LazyTensor) else v for k, v in template.items()
-        }
-    started = [fold(member.name for member in new)] * bool(new) + ["the new rows"] * any(
-        rows.added for rows in draft.report.vocabularies
-    )
+        zeros = {key: LazyTensor.zeros(v.dtype, shape) for key, v in template.items() if isinstance(v, LazyTensor)}
+        entries[name] = {**template, **zeros}
+    started = [fold(member.name for member in new)] * bool(new)
+    started += ["the new rows"] * any(rows.added for rows in draft.report.vocabularies)
     if started and entries:
         draft.report.notes.append(
             f"Moments start at zero for {' and '.join(started)}. With the old step count Adam does not correct for "

@@ -11,8 +11,8 @@ from typing import Any
 from ..catalog.conventions import FINAL_NORM
 from ..catalog.parts import unconvertible
 from ..checkpoint.symbols import Vocabulary
-from ..checkpoint.ties import regrouped, shared_storage
-from ..checkpoint.value import MODULE_VERSIONS, Checkpoint, is_bookkeeping
+from ..checkpoint.ties import regrouped, same_values, shared_storage
+from ..checkpoint.value import MODULE_VERSIONS, Checkpoint, is_bookkeeping, learned
 from ..errors import UpgradeError
 from ..options import Options
 from ..report import Report, fold
@@ -47,21 +47,14 @@ def _with_origins(checkpoint: Checkpoint) -> Weights:
     """Label each tensor with its name. Tied names get one label, if their values really are equal."""
     weights: Weights = {name: Origin(name, tensor).whole() for name, tensor in checkpoint.weights.items()}
     for alias, name in checkpoint.ties.items():
-        first, second = checkpoint.weights[name], checkpoint.weights[alias]
-        if first != second:
-            from ..tensors.arrays import largest_difference
-
-            if first.shape != second.shape or largest_difference(first, second, stop_early=True):
-                continue
-        weights[alias] = weights[name]
+        if same_values(checkpoint.weights[name], checkpoint.weights[alias]):
+            weights[alias] = weights[name]
     return weights
 
 
 def _record(draft: Draft, rule: str, weights: Weights, attachments: dict[str, Any]) -> None:
     before = draft.weights
-    touched = [name for name in before if weights.get(name) != before[name]] + [
-        name for name in weights if name not in before
-    ]
+    touched = [name for name in {**before, **weights} if weights.get(name) != before.get(name)]
     touched += [name for name in draft.attachments if name not in attachments]
     if touched := [name for name in touched if not is_bookkeeping(name)]:
         draft.report.rules[rule] = touched
@@ -83,9 +76,8 @@ def _run_registered(draft: Draft) -> None:
             continue
         from ..rules.deferred import run_hook
 
-        _record(
-            draft, name, *run_hook(f"the hook {name}", functools.partial(call, hook), draft.weights, draft.attachments)
-        )
+        changed = run_hook(f"the hook {name}", functools.partial(call, hook), draft.weights, draft.attachments)
+        _record(draft, name, *changed)
 
 
 def _upgrade(draft: Draft) -> None:
@@ -119,11 +111,8 @@ def _fit_to_model(draft: Draft, target: Target) -> Weights:
     as_read, versions = draft.weights, draft.checkpoint.trainer_state.get(MODULE_VERSIONS, {})
     if target.own_methods is not None:
         try:
-            _record(
-                draft,
-                "the model's own methods",
-                *target.own_methods(as_read, draft.attachments, _left_to_model(draft, target), versions),
-            )
+            changed = target.own_methods(as_read, draft.attachments, _left_to_model(draft, target), versions)
+            _record(draft, "the model's own methods", *changed)
         except UpgradeError as error:
             draft.refuse(error)
         if target.restructured:
@@ -131,19 +120,14 @@ def _fit_to_model(draft: Draft, target: Target) -> Weights:
                 f"To fit the file, the model's own method added or removed {fold(target.restructured)}."
             )
         remaining = {run.source for tensor in draft.weights.values() for run in tensor.runs}
-        draft.report.unused += [
-            n
-            for n, t in as_read.items()
-            if n not in draft.weights and not is_bookkeeping(n) and t.runs and t.runs[0].source not in remaining
-        ]
+        gone = {name: tensor for name, tensor in learned(as_read).items() if name not in draft.weights and tensor.runs}
+        draft.report.unused += [name for name, tensor in gone.items() if tensor.runs[0].source not in remaining]
     return fit(draft, target, as_read)
 
 
 def _criterion(draft: Draft, target: Target) -> Weights:
-    stored: Weights = draft.checkpoint.trainer_state.get("criterion") or {}
-    if wrong := [
-        name for name, spec in target.criterion.items() if name not in stored or stored[name].shape != spec.shape
-    ]:
+    stored = draft.checkpoint.criterion
+    if wrong := [n for n, spec in target.criterion.items() if n not in stored or stored[n].shape != spec.shape]:
         if draft.request.keep_optimizer:
             draft.problems.append(
                 f"the criterion has {fold(wrong)}, which the file lacks in that shape. Start it anew with "
@@ -158,9 +142,7 @@ def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Pla
     if reason := unconvertible(checkpoint):
         raise UpgradeError(reason, path=checkpoint.path)
     form = f"{checkpoint.shard_count} {checkpoint.form}" if checkpoint.shard_count else checkpoint.form
-    report = Report(
-        checkpoint.path, form, request.action, notes=list(checkpoint.notes), warnings=list(checkpoint.warnings)
-    )
+    report = Report(checkpoint.path, form, request.action, notes=[*checkpoint.notes], warnings=[*checkpoint.warnings])
     draft = Draft(checkpoint, options, request, report, _with_origins(checkpoint), dict(checkpoint.attachments))
     target = request.target
     result = dataclasses.replace(checkpoint, optimizer=None, ema={})
@@ -171,7 +153,7 @@ def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Pla
         draft.refuse(error)
         raise UpgradeError(*draft.problems, path=checkpoint.path) from error
     if target is None:
-        result.ties = regrouped(shared_storage({n: t for n, t in weights.items() if not is_bookkeeping(n)}))
+        result.ties = regrouped(shared_storage(learned(weights)))
         draft.problems += [
             f"{alias} and {name} are one parameter, and would get different rows. Give both one dictionary."
             for alias, name in draft.tied_before_rows.items()

@@ -89,7 +89,7 @@ def _place_users_own(draft: Draft, structure: Structure, matched: list[tuple[_Si
             )
     # These are passed on whole.
     others: list[LazyTensor] = []
-    map_tensors([draft.attachments, draft.checkpoint.trainer_state.get("criterion")], others.append)
+    map_tensors([draft.attachments, draft.checkpoint.criterion], others.append)
     for side, _ in matched:
         if side.rows not in widths and any(side.rows in tensor.shape for tensor in others):
             draft.immovable.setdefault(

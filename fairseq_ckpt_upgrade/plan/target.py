@@ -70,19 +70,12 @@ class Target:
         """The optimizer's parameters as `Trainer` lists them: the model's trainable ones, then the criterion's."""
         if self.optimizer and self.optimizer.blocks is not None:
             return self.optimizer.blocks
-        criterion = [
-            Member(CRITERION_PREFIX + name, spec.shape) for name, spec in self.criterion.items() if spec.trainable
-        ]
+        criterion = [Member(CRITERION_PREFIX + n, spec.shape) for n, spec in self.criterion.items() if spec.trainable]
         if self.layout is not None:
-            trainable = [
-                block
-                for block in self.layout.in_optimizer_order(self.tensors)
-                if self.tensors[block.members[0].name].trainable
-            ]
+            blocks = self.layout.in_optimizer_order(self.tensors)
+            trainable = [block for block in blocks if self.tensors[block.members[0].name].trainable]
             return trainable + [ParameterBlock.single(*member) for member in criterion]
-        members = [
-            Member(name, spec.shape) for name, spec in self.tensors.items() if spec.trainable and name not in self.ties
-        ]
+        members = [Member(n, spec.shape) for n, spec in self.tensors.items() if spec.trainable and n not in self.ties]
         if self.optimizer and self.optimizer.flat:
             return [ParameterBlock("the flat float32 parameter", (*members, *criterion), flattened=True)]
         return [ParameterBlock.single(*member) for member in members + criterion]

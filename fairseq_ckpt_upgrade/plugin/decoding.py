@@ -133,14 +133,8 @@ def _load_through_engine() -> None:
             checkpoint = read_checkpoint(path)
             model, cfg, task = _build(checkpoint, dict(arg_overrides or {}), task)
             # fairseq turns `strict` off for shards only because it loses their tied weights.
-            load_weights(
-                model,
-                checkpoint,
-                options if strict or num_shards > 1 else lenient(options),
-                "decode",
-                settings_of(cfg),
-                task,
-            )
+            chosen = options if strict or num_shards > 1 else lenient(options)
+            load_weights(model, checkpoint, chosen, "decode", settings_of(cfg), task)
             forget_layers_to_keep(cfg.model)
             models.append(model)
         return models, cfg, task

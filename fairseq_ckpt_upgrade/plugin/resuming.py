@@ -58,10 +58,8 @@ def _last_save(cfg: Any, disk: Disk, sharded: bool) -> tuple[str | None, list[st
     other, _ = _newest(others, disk)
     warnings = [f"The last save is not complete: {error}" for error in errors]
     if other and (best is None or other[0] > best[0]):
-        return other[1], [
-            *warnings,
-            f"Resuming from the newest complete save, {set_name(other[1])}, at update {other[0]}.",
-        ]
+        warnings.append(f"Resuming from the newest complete save, {set_name(other[1])}, at update {other[0]}.")
+        return other[1], warnings
     if errors and best is None:
         fix = f"No other save in {cfg.save_dir} is complete. Restore it, or remove it to start over."
         raise UpgradeError(f"{errors[0].problems[0]} {fix}", path=errors[0].path)

@@ -52,11 +52,8 @@ def _replaced_language_list(settings: Mapping[str, Any], overrides: Mapping[str,
 
 def repairs(checkpoint: Checkpoint, overrides: Mapping[str, Any], task: Any) -> dict[str, Any]:
     """The settings to change. Raises where only the user can say what was meant."""
-    changes = {
-        key: value
-        for key, value in settings_to_repair(checkpoint.settings, checkpoint.weights).items()
-        if key not in overrides
-    }
+    needed = settings_to_repair(checkpoint.settings, checkpoint.weights)
+    changes = {key: value for key, value in needed.items() if key not in overrides}
     settings = {**checkpoint.settings, **changes, **overrides}
     if settings.get("arch") not in {*ARCH_MODEL_REGISTRY, *MODEL_REGISTRY}:
         raise UpgradeError(
@@ -74,11 +71,8 @@ def repairs(checkpoint: Checkpoint, overrides: Mapping[str, Any], task: Any) -> 
             )
         changes["task"] = "translation"  # never set up, since the command has a task of its own
     for key, fallback in (("criterion", "cross_entropy"), ("optimizer", None), ("lr_scheduler", "fixed")):
-        if (
-            isinstance(settings.get(key), str)
-            and settings[key] not in REGISTRIES[key]["registry"]
-            and checkpoint.trainer_state.get("args")
-        ):
+        unknown = isinstance(settings.get(key), str) and settings[key] not in REGISTRIES[key]["registry"]
+        if unknown and checkpoint.trainer_state.get("args"):
             changes[key] = fallback
     if task is None:
         changes.update(_moved_paths(checkpoint, overrides), **_replaced_language_list(settings, overrides))

@@ -18,7 +18,6 @@ from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import fsdp_enable_wrap, fsdp_wrap
 from torch import nn
 
-from ..checkpoint.value import Checkpoint
 from ..compat import cpu
 from ..compat.patching import swapped
 from ..errors import UpgradeError
@@ -124,14 +123,6 @@ class Command:
 
     def initial_criterion(self) -> dict[str, LazyTensor]:
         return {name: from_torch(tensor) for name, tensor in self._criterion.state_dict().items()}
-
-    def saved(self, checkpoint: Checkpoint) -> bool:
-        """Whether the file is from a run of this command, which has done to it what its options ask."""
-        stored, own = checkpoint.settings, self.target.settings
-        starts = [own.get("finetune_from_model"), own.get("restore_file")]
-        is_the_start = any(start and os.path.realpath(start) == os.path.realpath(checkpoint.path) for start in starts)
-        same_start = [stored.get("finetune_from_model"), stored.get("restore_file")] == starts
-        return checkpoint.saved_by_a_run and same_start and not is_the_start
 
     def options(self, own_save: bool) -> dict[str, Any]:
         """The plugin's options in the command."""

@@ -131,9 +131,8 @@ def _restore_progress(trainer: Any, loading: Loading, choice: Choice, overrides:
     def tell(carried: bool, what: str, detail: str = "") -> None:
         (report.carried if carried else report.reset).append(what + (f" ({detail})" if carried and detail else ""))
 
-    stored = as_loaded(
-        loading.materialised({key: result.trainer_state.get(key) for key in ("optimizer_history", "extra_state")})
-    )
+    kept = {key: result.trainer_state.get(key) for key in ("optimizer_history", "extra_state")}
+    stored = as_loaded(loading.materialised(kept))
     trainer._optim_history = stored["optimizer_history"]
     resumes = result.optimizer is not None
     tell(resumes, "optimizer state")
@@ -179,23 +178,16 @@ def _load(trainer: Any, choice: Choice, overrides: Any) -> dict[str, Any]:
 
     def prepare(checkpoint: Checkpoint) -> tuple[Options, Request]:
         options = training_options(cfg)
-        folder = os.path.dirname(os.path.realpath(checkpoint.path))
-        own = choice.requeued or (checkpoint.saved_by_a_run and folder == os.path.realpath(cfg.checkpoint.save_dir))
         target = training_target(cfg, trainer.task, loading.model, criterion, trainer.data_parallel_world_size)
-        request = Request(
-            "finetune" if choice.reset_optimizer else "resume",
-            target,
-            keep_optimizer=not choice.reset_optimizer,
-            keep_ema=cfg.ema.store_ema,
-            own_save=own,
-            target_lists=language_lists(target),
-        )
+        own = choice.requeued or checkpoint.is_own_save({**target.settings, "save_dir": cfg.checkpoint.save_dir})
+        action, resumes = "finetune" if choice.reset_optimizer else "resume", not choice.reset_optimizer
+        request = Request(action, target, resumes, cfg.ema.store_ema, own_save=own, target_lists=language_lists(target))
         return options.for_own_save() if own else options, request
 
     loading.plan(choice.path, prepare)
     loading.report.warnings[:0] = choice.warnings
     loading.fill_model()
-    loading.fill(LiveModel(criterion), loading.result.trainer_state.get("criterion") or {})
+    loading.fill(LiveModel(criterion), loading.result.criterion)
     forget_layers_to_keep(cfg.model)
     if not trainer.is_fsdp:  # there it would gather every unit. The first step tells the model anyway
         trainer.get_model().set_num_updates(loading.result.updates)
@@ -204,21 +196,15 @@ def _load(trainer: Any, choice: Choice, overrides: Any) -> dict[str, Any]:
     if cfg.ema.store_ema:
         _restore_ema(trainer, loading)
     saving.note_rules(trainer, loading.result, loading.finish())
-    logger.info(
-        "Loaded checkpoint %s (epoch %s @ %s updates)",
-        choice.path,
-        extra["train_iterator"]["epoch"],
-        trainer.get_num_updates(),
-    )
+    epoch, updates = extra["train_iterator"]["epoch"], trainer.get_num_updates()
+    logger.info("Loaded checkpoint %s (epoch %s @ %s updates)", choice.path, epoch, updates)
     return extra
 
 
 def _load_through_engine() -> None:
-    @wrap(
-        Trainer,
-        "load_checkpoint",
-        ["self", "filename", "reset_optimizer", "reset_lr_scheduler", "optimizer_overrides", "reset_meters"],
-    )
+    expected = ["self", "filename", "reset_optimizer", "reset_lr_scheduler", "optimizer_overrides", "reset_meters"]
+
+    @wrap(Trainer, "load_checkpoint", expected)
     def load_checkpoint(
         original: Any,
         self: Any,

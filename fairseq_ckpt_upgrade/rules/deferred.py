@@ -17,6 +17,8 @@ from ..tensors.derived import as_strided
 from ..tensors.lazy import LazyTensor, Weights
 from ..tensors.torch_bridge import bytes_of, from_torch, to_torch
 
+_CPU = torch.device("cpu")
+
 
 class _Storage:
     """What a tensor and its views share. Its values are kept only once somebody may have written to them."""
@@ -44,14 +46,8 @@ class Deferred(torch.Tensor):
 
     @staticmethod
     def __new__(cls, storage: _Storage, like: torch.Tensor) -> Deferred:
-        tensor = torch.Tensor._make_wrapper_subclass(
-            cls,
-            like.shape,
-            strides=like.stride(),
-            storage_offset=like.storage_offset(),
-            dtype=like.dtype,
-            device=torch.device("cpu"),
-        )
+        view: Any = {"strides": like.stride(), "storage_offset": like.storage_offset()}
+        tensor = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=_CPU, **view)
         tensor.storage_of = storage
         return tensor
 

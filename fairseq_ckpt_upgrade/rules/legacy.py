@@ -78,10 +78,8 @@ def split_fused_attention(weights: Weights, context: Context) -> Changes:
             if not tensor.shape or tensor.shape[0] % 3:
                 raise UpgradeError(f"{name} has shape {list(tensor.shape)}, which is not three equal projections.")
             third = tensor.shape[0] // 3
-            yield (
-                name,
-                {f"{prefix}{p}_proj.{kind}": tensor.rows(i * third, (i + 1) * third) for i, p in enumerate("qkv")},
-            )
+            thirds = {part: tensor.rows(n * third, (n + 1) * third) for n, part in enumerate("qkv")}
+            yield name, {f"{prefix}{part}_proj.{kind}": rows for part, rows in thirds.items()}
 
 
 def rename_unequal_attention(weights: Weights, context: Context) -> Changes:
@@ -112,11 +110,7 @@ def add_output_projection(weights: Weights, context: Context) -> Changes:
             continue
         if old in weights:
             yield old, {output: weights[old]}
-        elif (
-            prefix.endswith("decoder.")
-            and not untied
-            and not any(n.startswith(f"{prefix}adaptive_softmax.") for n in weights)
-        ):
+        elif prefix.endswith("decoder.") and not (untied or f"{prefix}adaptive_softmax.version" in weights):
             if context.wanted is None or context.wants(output):
                 yield name, {name: weights[name], output: weights[name]}
 

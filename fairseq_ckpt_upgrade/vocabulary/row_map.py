@@ -73,17 +73,10 @@ class RowMap:
         """A language token may be a dictionary line on one side, and appended by the task on the other."""
         if isinstance(key, tuple):
             code = language_code(symbol or "")
-            spellings = [
-                symbol,
-                ("language", code),
-                *(form.format(c) for c in (code, key[1]) for form in ("[{}]", "__{}__")),
-            ]
-            return next(filter(None, map(rows.get, spellings)), None)
-        return (
-            rows.get(("language", *todays_codes([language_code(key)])))
-            if isinstance(key, str) and key[:1] in ("[", "_") and language_code(key) != key
-            else None
-        )
+            spelled = (form.format(each) for each in (code, key[1]) for form in ("[{}]", "__{}__"))
+            return next(filter(None, map(rows.get, [symbol, ("language", code), *spelled])), None)
+        is_token = isinstance(key, str) and key[:1] in ("[", "_") and language_code(key) != key
+        return rows.get(("language", *todays_codes([language_code(key)]))) if is_token else None
 
     @property
     def is_identity(self) -> bool:
@@ -120,12 +113,9 @@ class RowMap:
         old = {symbol: row for row, symbol in enumerate([*known, *source.languages, *source.tail])}
         old_codes = {code: source.word_count + index for index, code in enumerate(source.codes)}
         old_codes = {**dict(zip(todays_codes(old_codes), old_codes.values())), **old_codes}
-        words = _Start(
-            "the mean of the old word rows", range(min(len(SPECIALS), source.word_count - 1), source.word_count)
-        )
-        languages = _Start(
-            "the mean of the old language rows", range(source.word_count, source.word_count + len(source.languages))
-        )
+        count = source.word_count
+        words = _Start("the mean of the old word rows", range(min(len(SPECIALS), count - 1), count))
+        languages = _Start("the mean of the old language rows", range(count, count + len(source.languages)))
         copied_codes = {language_code(new): new for new in copies}
         used = set()
         for row, symbol in added.items():
@@ -236,9 +226,8 @@ def copies_in(options: Options) -> dict[str, str]:
     """`--copy-rows` as new symbol to old symbol."""
     copies: dict[str, str] = {}
     for item in options.copy_rows:
-        for new, old in (
-            read_pairs(item[1:]) if item.startswith("@") and "=" not in item else options.pairs("copy_rows", (item,))
-        ):
+        is_file = item.startswith("@") and "=" not in item
+        for new, old in read_pairs(item[1:]) if is_file else options.pairs("copy_rows", (item,)):
             if copies.setdefault(new, old) != old:
                 raise UpgradeError(
                     f"{options.flag('copy_rows')} starts {new} from both {copies[new]} and {old}. Keep one."

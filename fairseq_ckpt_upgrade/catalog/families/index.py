@@ -1,10 +1,19 @@
 """Every family. Their flags are printed in this order."""
 
-from . import heads, roberta, transformer
+from __future__ import annotations
 
-FAMILIES = [
-    transformer.TRANSFORMER,
-    transformer.LANGUAGE_MODEL,
-    roberta.ROBERTA,
-    heads.CLASSIFICATION,
-]
+import importlib
+
+from ..family import Family
+
+FAMILIES: list[Family] = []
+
+
+def include(module: str) -> None:
+    values = vars(importlib.import_module(f"{__package__}.{module}")).values()
+    FAMILIES.extend(value for value in values if isinstance(value, Family) and value not in FAMILIES)
+
+
+include("transformer")
+include("roberta")
+include("heads")

@@ -103,8 +103,7 @@ def _check_key_order(names: Sequence[str]) -> None:
 
 def _candidates(checkpoint: Checkpoint, entry_count: int, left_out: Collection[str]) -> list[list[ParameterBlock]]:
     """The orders that the optimizer may have had, likeliest first."""
-    criterion_weights = checkpoint.trainer_state.get("criterion") or {}
-    criterion = _parameters(criterion_weights, left_out, CRITERION_PREFIX)
+    criterion = _parameters(checkpoint.criterion, left_out, CRITERION_PREFIX)
     singles = [ParameterBlock.single(*member) for member in criterion]
     if checkpoint.layout is not None:
         if not _describes(checkpoint.layout.blocks, checkpoint.weights):
@@ -171,12 +170,21 @@ def read_optimizer(
         return UnnamedState(error.problems[0], stored[0] if len(stored) == 1 else None, named)
 
 
-def _stored(state: OptimizerState, entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _stored(group: Mapping[str, Any], extras: Mapping[str, Any], entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {
         "state": {index: entry for index, entry in enumerate(entries) if entry},
-        "param_groups": [{**state.group, "params": list(range(len(entries)))}],
-        **state.extras,
+        "param_groups": [{**group, "params": list(range(len(entries)))}],
+        **{key: value for key, value in extras.items() if key not in _STRUCTURE},
     }
+
+
+def consolidated_form(
+    group: Mapping[str, Any], extras: Mapping[str, Any], members: Sequence[tuple[dict[str, Any], int | None]]
+) -> dict[str, Any]:
+    """FSDP's unsharded form, from the entry and the unit of every member of a flat parameter."""
+    units = {index: unit if entry else None for index, (entry, unit) in enumerate(members)}
+    stored = _stored(group, extras, [entry for entry, _ in members])
+    return {**stored, "param_id_map": units, "uncollected_local_ids": []}
 
 
 def write_optimizer(
@@ -186,18 +194,15 @@ def write_optimizer(
     shares = (
         rank_entry(entry, rank, ranks_sharing(block, world_size)) for block, entry in zip(state.blocks or (), entries)
     )
-    return _stored(state, list(shares))
+    return _stored(state.group, state.extras, list(shares))
 
 
 def write_consolidated(state: OptimizerState, unit_of: Mapping[str, int], world_size: int) -> dict[str, Any]:
-    """FSDP's unsharded form: an entry for every member of a unit, with `step` as a number."""
-    entries: list[dict[str, Any]] = []
-    units = []
+    members: list[tuple[dict[str, Any], int | None]] = []
     for block, whole in zip(state.blocks or (), whole_entries(state)):
         plain = {key: number(value) for key, value in whole.items()}
         if is_scaled(whole):
             ranks = ranks_sharing(block, world_size)
             plain = as_consolidated(plain, [rank_entry(whole, rank, ranks) for rank in range(ranks)])
-        entries += split_entry(block, plain).values()
-        units += [unit_of.get(block.key) if whole else None] * len(block.members)
-    return {**_stored(state, entries), "param_id_map": dict(enumerate(units)), "uncollected_local_ids": []}
+        members += [(entry, unit_of.get(block.key)) for entry in split_entry(block, plain).values()]
+    return consolidated_form(state.group, state.extras, members)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from ...catalog.renamed import settings_to_repair
-from ...checkpoint.value import Checkpoint
+from ...checkpoint.value import Checkpoint, learned
 from ...errors import UpgradeError
 from ...formats.fairseq_file.shards import Disk, set_name
 from ...opening import read_checkpoint
@@ -20,7 +20,7 @@ from ...tensors.derived import mean
 from ...tensors.dtypes import is_float
 from ...tensors.lazy import Weights
 from ...vocabulary.row_map import RowMap
-from ..alignment import learned, plan_beside, row_maps
+from ..alignment import plan_beside, row_maps
 from ..conversion import change_dtype, change_settings, record
 from ..job import Job
 from ..output import Output
@@ -50,7 +50,7 @@ def inputs(paths: Sequence[str], last: int | None) -> list[Checkpoint]:
 
 
 def _matched(plan: Plan, reference: Plan) -> Weights:
-    weights, wanted, maps = learned(plan), learned(reference), row_maps(plan, reference)
+    weights, wanted, maps = learned(plan.result.weights), learned(reference.result.weights), row_maps(plan, reference)
     other, problems = reference.result.path, []
     if lacking := [name for name in wanted if name not in weights]:
         problems.append(f"it lacks {fold(lacking)}, which {other} has.")
@@ -90,7 +90,7 @@ def average(sources: Sequence[Checkpoint], output: str, job: Job) -> Output:
     result, report = plan.result, plan.report
     made: dict[tuple[object, ...], str] = {}
     result.ties = {}
-    for name in learned(plan):
+    for name in learned(result.weights):
         parts = tuple(weights[name] for weights in inputs)
         if (first := made.setdefault(parts, name)) != name:
             result.weights[name], result.ties[name] = result.weights[first], first
@@ -112,6 +112,5 @@ def average(sources: Sequence[Checkpoint], output: str, job: Job) -> Output:
     report.reset += ["EMA weights"] * any(source.ema for source in sources)
     report.reset += ["optimizer state"] * any(source.optimizer is not None for source in sources)
     parts_to_write, nbytes = one_file(plan, dataclasses.replace(job, weights_only=True), os.path.basename(output))
-    return Output(
-        Destination.of_file(output, job.force, inputs_of(sources, plans, job)), report, sources, parts_to_write, nbytes
-    )
+    destination = Destination.of_file(output, job.force, inputs_of(sources, plans, job))
+    return Output(destination, report, sources, parts_to_write, nbytes)

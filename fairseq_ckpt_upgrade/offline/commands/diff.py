@@ -8,14 +8,14 @@ from typing import Any
 
 from ...catalog.duplicates import copied_from
 from ...checkpoint.objects import number
-from ...checkpoint.value import CRITERION_PREFIX, OptimizerState
+from ...checkpoint.value import CRITERION_PREFIX, OptimizerState, learned
 from ...opening import read_checkpoint
 from ...plan.make import Plan
 from ...report import few, fold
 from ...tensors.arrays import largest_difference
 from ...tensors.lazy import LazyTensor
 from ...vocabulary.row_map import RowMap
-from ..alignment import learned, plan_beside, row_maps
+from ..alignment import plan_beside, row_maps
 from ..job import Job
 
 
@@ -40,11 +40,9 @@ def _compare(first: Any, second: Any, rows: RowMap | None = None) -> float | str
         return 0.0 if first == second else f"{shown[0]} and {shown[1]}"
     if rows and first.shape[:1] == (len(rows.target),) and second.shape[:1] == (len(rows.source),):
         second, first = rows.common(second, first)
-    return (
-        largest_difference(first, second)
-        if first.shape == second.shape
-        else f"shapes {list(first.shape)} and {list(second.shape)}"
-    )
+    if first.shape != second.shape:
+        return f"shapes {list(first.shape)} and {list(second.shape)}"
+    return largest_difference(first, second)
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -90,11 +88,8 @@ def diff(first_path: str, second_path: str, job: Job) -> Differences:
     first, second = (plan_beside(source, job.options, not job.weights_only) for source in sources)
     found, maps = Differences(), row_maps(second, first)
     left, right = (
-        {
-            **learned(plan),
-            **{CRITERION_PREFIX + n: t for n, t in (plan.result.trainer_state.get("criterion") or {}).items()},
-        }
-        for plan in (first, second)
+        {**learned(each.weights), **{CRITERION_PREFIX + name: tensor for name, tensor in each.criterion.items()}}
+        for each in (first.result, second.result)
     )
     compared: dict[tuple[LazyTensor, LazyTensor], float | str] = {}
     for name in filter(right.__contains__, left):
@@ -118,10 +113,7 @@ def diff(first_path: str, second_path: str, job: Job) -> Differences:
         if one is None or other is None:
             states.append((key, f"only in the {'second' if one is None else 'first'}"))
         else:
-            states += [
-                (f"{name}: {key}", _compare(one[name], other[name], maps.get(name)))
-                for name in left
-                if name in one and name in other
-            ]
+            common = (name for name in left if name in one and name in other)
+            states += [(f"{name}: {key}", _compare(one[name], other[name], maps.get(name))) for name in common]
     found.state = {name: difference for name, difference in states if difference}
     return found

@@ -11,7 +11,7 @@ from ...catalog.renamed import settings_to_repair
 from ...catalog.structure import Structure
 from ...checkpoint.symbols import Vocabulary
 from ...checkpoint.ties import groups, regrouped, shared_storage
-from ...checkpoint.value import Checkpoint, OptimizerState, is_bookkeeping
+from ...checkpoint.value import Checkpoint, OptimizerState, learned
 from ...errors import UpgradeError
 from ...formats.fairseq_file.shards import IncompleteSet
 from ...opening import read_checkpoint
@@ -77,12 +77,11 @@ def _describe(checkpoint: Checkpoint, options: Options, incomplete: str | None) 
     except UpgradeError as error:
         weights, rules = checkpoint.weights, {}
         obstacles += error.problems
-    learned = {name: tensor for name, tensor in weights.items() if not is_bookkeeping(name)}
-    ties = regrouped(
-        {a: b for a, b in checkpoint.ties.items() if a in learned and b in learned}, shared_storage(learned)
-    )
+    tensors = learned(weights)
+    stored = {alias: name for alias, name in checkpoint.ties.items() if alias in tensors and name in tensors}
+    ties = regrouped(stored, shared_storage(tensors))
     dtypes: collections.Counter[str] = collections.Counter()
-    for name, tensor in learned.items():
+    for name, tensor in tensors.items():
         dtypes[tensor.dtype] += 0 if name in ties else tensor.numel
     vocabularies, vocabulary = _vocabularies(checkpoint, weights, options)
     shapes, structure = {name: tensor.shape for name, tensor in weights.items()}, Structure(weights)
@@ -102,7 +101,7 @@ def _describe(checkpoint: Checkpoint, options: Options, incomplete: str | None) 
         "written_by": provenance and provenance.written_by,
         "architecture": _text(settings.get("arch")),
         "task": _text(settings.get("task")),
-        "tensors": len(learned),
+        "tensors": len(tensors),
         "parameters": sum(dtypes.values()),
         "dtypes": dict(dtypes),
         "ties": groups(ties),

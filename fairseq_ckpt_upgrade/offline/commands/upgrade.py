@@ -8,9 +8,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...catalog.duplicates import copied_from, with_duplicates
+from ...catalog.duplicates import copied_from, in_model_order, with_duplicates
 from ...catalog.tasks import without_blocks
-from ...checkpoint.flat_layout import Layout
 from ...checkpoint.value import Checkpoint, OptimizerState, UnnamedState
 from ...errors import UpgradeError
 from ...formats.fairseq_file.shards import set_name, shard_path
@@ -21,7 +20,6 @@ from ...opening import read_checkpoint
 from ...plan.make import Plan
 from ...storage import limits
 from ...storage.atomic import Advance, Destination, Part
-from ...tensors.lazy import Weights
 from ..conversion import change_settings, convert
 from ..job import Job
 from ..output import Output, text_part
@@ -40,16 +38,11 @@ def _count_position_for(plan: Plan, shard_count: int | None) -> None:
     ranks = shard_count or saved[0]
     if not (shard_count or result.shard_count or result.position):
         return
-    envelope = {
-        **result.trainer_state,
-        "extra_state": {**result.extra_state, "train_iterator": result.iterator_for(ranks)},
-    }
-    plan.result = dataclasses.replace(
-        result, trainer_state=envelope, shard_count=shard_count, position=None if ranks == saved[0] else saved
-    )
-    change_settings(
-        plan, {"use_sharded_state": bool(shard_count), "distributed_world_size": ranks, "distributed_rank": 0}
-    )
+    extra = {**result.extra_state, "train_iterator": result.iterator_for(ranks)}
+    state, position = {**result.trainer_state, "extra_state": extra}, None if ranks == saved[0] else saved
+    plan.result = dataclasses.replace(result, trainer_state=state, shard_count=shard_count, position=position)
+    layout = {"use_sharded_state": bool(shard_count), "distributed_world_size": ranks, "distributed_rank": 0}
+    change_settings(plan, layout)
 
 
 def _tell_which_fairseq(plan: Plan, job: Job) -> bool:
@@ -80,29 +73,15 @@ def one_file(plan: Plan, job: Job, name: str) -> tuple[list[Part], int]:
     return [lambda folder, advance: archive.write(folder / name, advance)], archive.nbytes
 
 
-def _in_model_order(names: Sequence[str], layout: Layout, weights: Weights) -> list[str]:
-    """A layer's duplicates stand before its own tensors."""
-    leading: dict[str, list[str]] = {}
-    for member in layout.members:
-        if copied_from(member.name, weights):
-            leading.setdefault(member.name.rpartition(".")[0], []).append(member.name)
-    ordered: list[str] = []
-    for name in names:
-        ordered += [*leading.pop(name.partition(".self_attn.")[0], ()), name]
-    return ordered
-
-
 def _shards(plan: Plan, source: Checkpoint, job: Job, name: str, count: int) -> tuple[list[Part], int]:
     layout, state = plan.result.layout, plan.result.optimizer
     if layout is None or (isinstance(state, OptimizerState) and state.blocks is None):
         cause = "it records no FSDP layout" if source.layout is None else "its tensors no longer fit its FSDP layout"
-        raise UpgradeError(
-            f"{cause}, and only a model can give one. Add the training command after --.", path=source.path
-        )
+        problem = f"{cause}, and only a model can give one. Add the training command after --."
+        raise UpgradeError(problem, path=source.path)
     if isinstance(state, UnnamedState):
-        raise UpgradeError(
-            f"its optimizer state can't be sharded: {state.reason} Pass --weights-only.", path=source.path
-        )
+        problem = f"its optimizer state can't be sharded: {state.reason} Pass --weights-only."
+        raise UpgradeError(problem, path=source.path)
     _count_position_for(plan, count)
     result = plan.result
     if _tell_which_fairseq(plan, job):
@@ -110,13 +89,11 @@ def _shards(plan: Plan, source: Checkpoint, job: Job, name: str, count: int) -> 
             "Unpatched fairseq 0.12.2 can't load flat shards, not even its own (KeyError: self_attn.q_proj.weight). "
             "Train with --user-dir fairseq_ckpt_upgrade, or write one file."
         )
-    names = _in_model_order(list(result.weights), layout, result.weights)
+    names = in_model_order(result.weights, (member.name for member in layout.members))
     unchanged = plan.report.keeps_names and not job.dtype
     result.weights = with_duplicates(result.weights, names, source.weights if unchanged else {})
-    result.ema = {
-        key: with_duplicates(weights, names, source.ema[key] if unchanged else {})
-        for key, weights in result.ema.items()
-    }
+    for key, weights in result.ema.items():
+        result.ema[key] = with_duplicates(weights, names, source.ema[key] if unchanged else {})
     shard = shard_files(result, layout, count)
 
     def write(rank: int, folder: Path, advance: Advance) -> None:

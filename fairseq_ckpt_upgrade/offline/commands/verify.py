@@ -8,11 +8,12 @@ from ...catalog.evaluated import unsafe_settings
 from ...catalog.parts import is_a_part
 from ...catalog.structure import Structure
 from ...checkpoint.objects import map_tensors
+from ...checkpoint.ties import same_values
 from ...checkpoint.value import Checkpoint, OptimizerState, is_bookkeeping
 from ...errors import UpgradeError
 from ...report import fold
 from ...storage.atomic import Advance
-from ...tensors.arrays import largest_difference, to_array
+from ...tensors.arrays import to_array
 from ...tensors.dtypes import is_float
 from ...tensors.lazy import LazyTensor, Weights
 
@@ -20,7 +21,7 @@ from ...tensors.lazy import LazyTensor, Weights
 def tensors_of(checkpoint: Checkpoint) -> Weights:
     """Each distinct tensor, under a name to report it by."""
     tensors = dict(checkpoint.weights)
-    for key, weights in {**checkpoint.ema, "criterion": checkpoint.trainer_state.get("criterion") or {}}.items():
+    for key, weights in {**checkpoint.ema, "criterion": checkpoint.criterion}.items():
         tensors.update({f"{name} ({key})": tensor for name, tensor in weights.items() if not is_bookkeeping(name)})
     state = checkpoint.optimizer
     if isinstance(state, OptimizerState):
@@ -38,9 +39,7 @@ def _broken_ties(checkpoint: Checkpoint) -> list[str]:
     return [
         f"{alias} is tied to {name}, but their values differ."
         for alias, name in ties.items()
-        if alias in weights and name in weights
-        if weights[alias].shape != weights[name].shape
-        or largest_difference(weights[alias], weights[name], stop_early=True)
+        if alias in weights and name in weights and not same_values(weights[alias], weights[name])
     ]
 
 
