@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 
 from ..tensors.lazy import Weights, concatenate
 
+UNLOADABLE = "Unpatched fairseq 0.12.2 can't load flat shards, not even its own (KeyError: self_attn.q_proj.weight)."
 _COPIES = {
     f"{copy}_{kind}": [f"{module}.{kind}" for module in modules]
     for copy, modules in {

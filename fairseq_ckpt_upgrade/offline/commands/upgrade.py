@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...catalog.duplicates import copied_from, in_model_order, with_duplicates
+from ...catalog.duplicates import UNLOADABLE, copied_from, in_model_order, with_duplicates
 from ...catalog.tasks import without_blocks
 from ...checkpoint.value import Checkpoint, OptimizerState, UnnamedState
 from ...errors import UpgradeError
@@ -85,10 +85,7 @@ def _shards(plan: Plan, source: Checkpoint, job: Job, name: str, count: int) -> 
     _count_position_for(plan, count)
     result = plan.result
     if _tell_which_fairseq(plan, job):
-        plan.report.warnings.append(
-            "Unpatched fairseq 0.12.2 can't load flat shards, not even its own (KeyError: self_attn.q_proj.weight). "
-            "Train with --user-dir fairseq_ckpt_upgrade, or write one file."
-        )
+        plan.report.warnings.append(f"{UNLOADABLE} Train with --user-dir fairseq_ckpt_upgrade, or write one file.")
     names = in_model_order(result.weights, (member.name for member in layout.members))
     unchanged = plan.report.keeps_names and not job.dtype
     result.weights = with_duplicates(result.weights, names, source.weights if unchanged else {})
