@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 
-from .bridges.transformers.config import to_settings
-from .bridges.transformers.folder import CONFIG, WEIGHTS, from_transformers, read_pickled
+from .bridges.transformers.folder import WEIGHTS, from_transformers, read_pickled
+from .bridges.transformers.index import read_config
+from .bridges.transformers.table import CONFIG
 from .catalog import parts
 from .checkpoint.value import Checkpoint
 from .errors import UpgradeError
@@ -85,7 +86,8 @@ def _read_folder(folder: str, dcp: bool = True) -> Checkpoint:
             )
     if configured:
         with blaming(folder):
-            to_settings(safetensors_file.read_json(os.path.join(folder, CONFIG)))
+            table, config = read_config(folder)
+            table.to_settings(config)
         wanted = " or ".join(WEIGHTS[::2])
         raise UpgradeError(f"it has {CONFIG} and no weights. Download {wanted} into it.", path=folder)
     example = next((f", such as {os.path.join(folder, name)}" for name in names if name.endswith(".pt")), "")

@@ -73,11 +73,10 @@ def files_in_index(path: str) -> tuple[list[str], list[str]]:
     with blaming(path):
         places = read_json(path)["weight_map"]
         names = sorted(set(places.values()))
-        if lacking := [
-            n for n in names if os.path.basename(n) != n or not os.path.exists(os.path.join(os.path.dirname(path), n))
-        ]:
+        paths = [os.path.join(os.path.dirname(path), name) for name in names]
+        if lacking := [n for n, each in zip(names, paths) if os.path.basename(n) != n or not os.path.exists(each)]:
             raise UpgradeError(f"it lists {lacking[0]}, which is not in the folder. Copy or download every part.")
-        return [os.path.join(os.path.dirname(path), name) for name in names], list(places)
+        return paths, list(places)
 
 
 def check_promised(index: str, promised: Sequence[str], weights: Weights) -> None:
@@ -126,17 +125,21 @@ def _write_file(name: str, weights: Weights, metadata: dict[str, str], folder: P
     start_writing_back(folder / name)
 
 
+def in_files(values: dict[Any, Any], limit: int) -> list[dict[Any, Any]]:
+    """In order, each file with up to `limit` bytes or one larger tensor."""
+    files: list[dict[Any, Any]] = [{}]
+    room = limit
+    for name, value in values.items():
+        if (size := getattr(value, "nbytes", 0)) > room and files[-1]:
+            files, room = [*files, {}], limit
+        files[-1][name], room = value, room - size
+    return files
+
+
 def write_tensors(weights: Weights, checkpoint: Checkpoint) -> tuple[list[Part], str]:
     """The parts that write `weights` with the checkpoint's record, and the file by which the others are found."""
     import_extra("safetensors", "safetensors", "TensorSpec")
-    files: list[Weights] = [{}]
-    room = _FILE_BYTES
-    for name, tensor in weights.items():
-        if tensor.nbytes > room and files[-1]:
-            files.append({})
-            room = _FILE_BYTES
-        files[-1][name] = tensor
-        room -= tensor.nbytes
+    files = in_files(weights, _FILE_BYTES)
     names = [f"model-{n + 1:05d}-of-{len(files):05d}.safetensors" for n in range(len(files))] if files[1:] else [SINGLE]
     # A script that edits a file keeps its origin, so several files also say which bytes they were made from.
     origin = [checkpoint.provenance.origin] if checkpoint.provenance else []

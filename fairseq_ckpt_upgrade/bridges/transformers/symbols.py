@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from ...catalog.languages import M2M_100
@@ -12,28 +11,25 @@ from ...catalog.published import PUBLISHED
 from ...checkpoint.symbols import MASK, SPECIALS, Vocabulary, language_code, todays_codes
 from ...errors import UpgradeError
 from ...formats.safetensors_file import read_json
+from .table import Table
 
 FILES = ("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "vocab.json")
 _LANGUAGE = re.compile(r"[a-z]{2,3}_[A-Z][A-Za-z]{1,3}|__[a-z]{2,3}(_\w+)?__")
 
 
 def _optional(folder: str, name: str) -> Any:
-    path = os.path.join(folder, name)
-    return read_json(path) if os.path.exists(path) else {}
+    return read_json(path) if os.path.exists(path := os.path.join(folder, name)) else {}
 
 
-def tokenizer_class(folder: str, config: Mapping[str, Any]) -> str:
+def tokenizer_class(folder: str, config: dict[str, Any]) -> str:
     return str(_optional(folder, "tokenizer_config.json").get("tokenizer_class") or config.get("tokenizer_class"))
 
 
 def _tokens(folder: str, kind: str) -> dict[int, str]:
     if whole := _optional(folder, "tokenizer.json"):
         listed = whole["model"]["vocab"]
-        tokens = (
-            {row: token for token, row in listed.items()}
-            if isinstance(listed, dict)
-            else dict(enumerate(token for token, _ in listed))
-        )
+        pairs = listed.items() if isinstance(listed, dict) else ((entry[0], row) for row, entry in enumerate(listed))
+        tokens = {row: token for token, row in pairs}
         return {**tokens, **{added["id"]: added["content"] for added in whole.get("added_tokens", ())}}
     tokens = {row: token for token, row in _optional(folder, "vocab.json").items()}
     if tokens and kind == "m2m_100":  # its tokenizer has the languages in its code
@@ -41,14 +37,14 @@ def _tokens(folder: str, kind: str) -> dict[int, str]:
     return tokens and {**tokens, **{row: token for token, row in _optional(folder, "added_tokens.json").items()}}
 
 
-def read_vocabulary(folder: str, kind: str, rows: int) -> Vocabulary | None:
-    tokens = _tokens(folder, kind)
+def read_vocabulary(folder: str, table: Table, rows: int) -> Vocabulary | None:
+    tokens = _tokens(folder, table.kind)
     if not tokens:
         return None
     if tuple(tokens.get(row) for row in range(len(SPECIALS))) != SPECIALS:
         raise UpgradeError(f"its tokenizer does not begin with {' '.join(SPECIALS)}, as every fairseq dictionary does.")
     symbols = [str(tokens[row]) if row in tokens else f"madeupword{row}" for row in range(rows)]
-    found = [row for row in range(rows) if kind in ("mbart", "m2m_100") and _LANGUAGE.fullmatch(symbols[row])]
+    found = [row for row in range(rows) if table.spelling and _LANGUAGE.fullmatch(symbols[row])]
     if not found:
         return Vocabulary.of_symbols(symbols)
     stop = start = found[-1] + 1
@@ -58,5 +54,5 @@ def read_vocabulary(folder: str, kind: str, rows: int) -> Vocabulary | None:
     for family in PUBLISHED:  # transformers has other names for the last rows, or none
         if family.languages == todays_codes(codes) and family.word_count == start:
             tail = family.tail_for(rows) or tail
-    spelling = "[{}]" if kind == "mbart" and MASK in tail else "__{}__"
+    spelling = table.spelling if MASK in tail else "__{}__"
     return Vocabulary(start, tuple(symbols[:start]), tuple(map(spelling.format, codes)), tail)

@@ -5,22 +5,36 @@ from __future__ import annotations
 import importlib
 import json
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ...catalog import tasks
+from ...catalog.sizes import Settings
 from ...checkpoint.symbols import SPECIALS, Vocabulary
 from ...errors import UpgradeError, import_extra
 from ...vocabulary.sentence_pieces import SentencePieceModel
-from . import config, symbols
+from . import symbols
+from .table import CONFIG, Export
 
 FILES = (*symbols.FILES, "special_tokens_map.json", "sentencepiece.bpe.model")
-_NEVER = -1e9
-_BPE = 2
+_NEVER, _BPE = -1e9, 2
+_UNCHANGED = "A published one fits only if the vocabulary is unchanged: pass --sentencepiece-model."
+_SPELLED = "The tokenizer spells them with others."
+
+
+def leads_with_language(settings: Settings) -> bool:
+    """`[en_XX] words </s>`, where the other mBART tasks have `words </s> [en_XX]`."""
+    return settings.get("task") == tasks.MULTILINGUAL
+
+
+def only_language(settings: Settings, side: str) -> str | None:
+    """The run's source or target language, if it had just one."""
+    paired = {pair.split("-")[0 if side == "source" else -1] for pair in tasks.listed(settings.get("lang_pairs"))}
+    return paired.pop() if len(paired) == 1 else None if paired else settings.get(f"{side}_lang")
 
 
 class Tokenizer:
-    def __init__(self, path: str, class_name: str, vocabulary: Vocabulary, settings: Mapping[str, Any]) -> None:
+    def __init__(self, path: str, class_name: str, vocabulary: Vocabulary, settings: Settings) -> None:
         self._path, self._vocabulary, self._settings = path, vocabulary, settings
         self._library = import_extra("transformers", "transformers")
         pieces = SentencePieceModel(path)
@@ -37,12 +51,9 @@ class Tokenizer:
 
     def _build(self, folder: Path) -> Any:
         codes, make = list(self._vocabulary.codes), getattr(self._library, self.class_name)
-        source = config.only_language(self._settings, "source")
-        source = (
-            source
-            if source in codes
-            else next((code for code in codes if code.startswith("en")), next(iter(codes), None))
-        )
+        source = only_language(self._settings, "source")
+        if source not in codes:
+            source = next((code for code in codes if code.startswith("en")), next(iter(codes), None))
         if self.class_name == "M2M100Tokenizer":
             (folder / "vocab.json").write_text(json.dumps({word: row for row, word in enumerate(self._words)}))
             shutil.copyfile(self._path, folder / "sentencepiece.bpe.model")
@@ -53,15 +64,9 @@ class Tokenizer:
             rows = {token: row for row, token in enumerate(tokens)}
             scores = {word: self._scores[word] for word in self._words if word in self._scores}
             merges = importlib.import_module("transformers.tokenization_utils_base").generate_merges(rows, scores)
-            trailing = not config.leads_with_language(self._settings)
-            return make(
-                vocab=rows,
-                merges=merges,
-                extra_special_tokens=codes,
-                src_lang=source,
-                legacy_behaviour=trailing,
-                **common,
-            )
+            trailing = not leads_with_language(self._settings)
+            common.update(extra_special_tokens=codes, src_lang=source, legacy_behaviour=trailing)
+            return make(vocab=rows, merges=merges, **common)
         if codes:  # these classes expect their own languages, which then get ids beyond the model's rows
             fixed = importlib.import_module(make.__module__).FAIRSEQ_LANGUAGE_CODES
             tokens += [code for code in fixed if code not in codes]
@@ -69,15 +74,28 @@ class Tokenizer:
                 additional_special_tokens=[code for code in codes if code not in fixed],
                 src_lang=source if source in fixed else None,
             )
-        return make(
-            vocab=[
-                (token, self._scores.get(token, _NEVER if row < len(self._words) else 0.0))
-                for row, token in enumerate(tokens)
-            ],
-            **common,
-        )
+        unscored = [_NEVER if row < len(self._words) else 0.0 for row in range(len(tokens))]
+        return make(vocab=[(token, self._scores.get(token, score)) for token, score in zip(tokens, unscored)], **common)
 
     def write(self, folder: Path, advance: object) -> None:
         tokenizer = self._build(folder)
         tokenizer.model_max_length = self._settings["max_source_positions"]
         tokenizer.save_pretrained(folder)
+
+
+def add_tokenizer(export: Export, class_name: str) -> None:
+    vocabulary, settings, notes = export.vocabularies.get("source"), export.settings, export.report.notes
+    if export.sentencepiece_model is not None:
+        if not class_name or vocabulary is None:
+            raise UpgradeError(
+                f"no tokenizer of transformers places tokens as its task does ({settings.get('task')}, "
+                f"--encoder-langtok {settings.get('encoder_langtok')}). Leave out --sentencepiece-model."
+            )
+        built = Tokenizer(export.sentencepiece_model, class_name, vocabulary, settings)
+        class_name = built.class_name
+        export.parts.append(built.write)
+        if unused := built.unused_pieces:
+            notes.append(f"{unused} of the SentencePiece model's pieces have no row. {_SPELLED}")
+    elif class_name and vocabulary and vocabulary.languages:
+        notes.append(f"No tokenizer was written. {_UNCHANGED}")
+    export.documents[CONFIG].update({"tokenizer_class": class_name} if class_name else {})

@@ -72,9 +72,7 @@ class _Folder:
         place = self._places[key, offsets]
         name, start, length = place["relative_path"], place["offset"], place["length"]
         if place.get("transform_descriptors") or name.endswith(".safetensors"):
-            raise UpgradeError(
-                "its files are compressed or converted, which we don't read. Save with the default writer."
-            )
+            raise UpgradeError("its files are compressed or converted. Save with the default writer, which we read.")
         if (name, start) not in self._items:
             path = os.path.join(self.path, name)
             if os.path.basename(name) != name or not os.path.exists(path):
@@ -99,9 +97,8 @@ class _Folder:
             return LazyTensor.zeros(described["properties"].state[0].path.rpartition(".")[2], shape)
         boxes = [box for box in boxes if all(box[1])]
         chunks = [self._item(key, offsets) for offsets, _ in boxes]
-        if not _covers(shape, boxes) or any(
-            len(o) != len(shape) or chunk.shape != s for chunk, (o, s) in zip(chunks, boxes)
-        ):
+        misshapen = any(len(o) != len(shape) or chunk.shape != s for chunk, (o, s) in zip(chunks, boxes))
+        if misshapen or not _covers(shape, boxes):
             raise UpgradeError(f"the chunks of {key} don't make up the tensor. The save is incomplete, or damaged.")
         if (same := (shape, *chunks)) not in self._tensors:
             self._tensors[same] = tiled(shape, [offsets for offsets, _ in boxes], chunks)
@@ -125,9 +122,7 @@ def _optimizer(folder: _Folder, checkpoint: Checkpoint) -> OptimizerState | None
     entries: dict[str, dict[str, Any]] = {}
     groups: dict[str, dict[str, Any]] = {}
     for key in folder.entries:
-        if key.startswith(starts[0]) and (
-            match := re.fullmatch(r"(state|param_groups)\.(.+)\.(\w+)", key[len(starts[0]) :])
-        ):
+        if match := re.fullmatch(re.escape(starts[0]) + r"(state|param_groups)\.(.+)\.(\w+)", key):
             (entries if match[1] == "state" else groups).setdefault(match[2], {})[match[3]] = folder.value(key)
     if strangers := [name for name in entries if name not in checkpoint.weights]:
         checkpoint.warnings.append(
@@ -139,13 +134,9 @@ def _optimizer(folder: _Folder, checkpoint: Checkpoint) -> OptimizerState | None
     for entry in entries.values():
         if isinstance(entry.get("step"), Scalar):
             entry["step"] = int(entry["step"].value)
-    settings = [
-        {key: value for key, value in plain_entry(group).items() if key != "params"} for group in groups.values()
-    ] or [{}]
+    settings = [{k: v for k, v in plain_entry(group).items() if k != "params"} for group in groups.values()] or [{}]
     if any(group != settings[0] for group in settings):
-        checkpoint.warnings.append(
-            "The optimizer has several groups of settings, and fairseq has one. The first is used."
-        )
+        checkpoint.warnings.append("The optimizer has several groups of settings, and fairseq one. The first is used.")
     return OptimizerState(entries, settings[0], {}, None)
 
 
@@ -154,9 +145,7 @@ def read_dcp(path: str) -> Checkpoint:
         folder = _Folder(path)
         prefix = _model_prefix(folder)
         keys = [key for key in folder.entries if key.startswith(prefix) and folder.is_tensor(key)]
-        weights = {
-            key[len(prefix) :]: folder.value(key) for key in keys if prefix or len(folder.paths.get(key, (key,))) == 1
-        }
+        weights = {k[len(prefix) :]: folder.value(k) for k in keys if prefix or len(folder.paths.get(k, (k,))) == 1}
         text = folder.value(RECORD_KEY) if RECORD_KEY in folder.entries else None
         checkpoint = json_record.complete(Checkpoint(path, "DCP", weights), text)
         state = checkpoint.optimizer = _optimizer(folder, checkpoint)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import io
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from ...storage.atomic import Advance, start_writing_back
 from ...tensors.lazy import LazyTensor
 from ...tensors.torch_bridge import to_torch
 from .. import json_record
+from ..safetensors_file import in_files
 
 # The writer keeps a file's tensors until it closes it.
 _FILE_BYTES = 64 << 20
@@ -72,13 +73,11 @@ class Contents:
         for name, entry in entries.items():
             for key, value in entry.items():
                 value = Scalar(float(number(value)), "float32") if key == "step" else value
-                self.values[first, "state", name, key] = (
-                    LazyTensor.of_number(*value) if isinstance(value, Scalar) else value
-                )
+                value = LazyTensor.of_number(*value) if isinstance(value, Scalar) else value
+                self.values[first, "state", name, key] = value
         for alias, name in checkpoint.ties.items():
-            self.aliases.update(
-                {(first, "state", alias, key): (first, "state", name, key) for key in entries.get(name, ())}
-            )
+            for key in entries.get(name, ()):
+                self.aliases[first, "state", alias, key] = (first, "state", name, key)
         names = list(entries) or [name for name in checkpoint.weights if name not in checkpoint.ties]
         for key, value in {**_group(checkpoint, state), "params": names}.items():
             self.values[first, "param_groups", 0, key] = value
@@ -111,16 +110,9 @@ class Contents:
 
     def write(self, folder: Path, advance: Advance) -> None:
         described: dict[str, Any] = {}
-        items = list(self._items(described))
-        planner = _Planner({item.index: value for item, value in items}, advance)
-        files: list[list[WriteItem]] = [[]]
-        room = _FILE_BYTES
-        for item, value in items:
-            if (size := getattr(value, "nbytes", 0)) > room:
-                files.append([])
-                room = _FILE_BYTES
-            files[-1].append(item)
-            room -= size
+        items = {item.index: (item, value) for item, value in self._items(described)}
+        planner = _Planner({index: value for index, (_, value) in items.items()}, advance)
+        files = [[items[index][0] for index in file] for file in in_files(planner.values, _FILE_BYTES)]
         writer = FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)
         writer.set_up_storage_writer(True)
         results: dict[str, list[Any]] = {}
@@ -131,9 +123,7 @@ class Contents:
                 results.setdefault(result.index.fqn, []).append(result)
         for alias, key in ((_key(alias), _key(path)) for alias, path in self.aliases.items()):
             described[alias] = described[key]
-            results[alias] = [
-                dataclasses.replace(r, index=md.MetadataIndex(alias, r.index.offset)) for r in results[key]
-            ]
+            results[alias] = [replace(r, index=md.MetadataIndex(alias, r.index.offset)) for r in results[key]]
         paths = {_key(path): path for path in (*self.values, *self.aliases)}
         writer.storage_meta = lambda: None  # type: ignore[method-assign]  # it would record the staging folder
         writer.finish(md.Metadata(described, paths), list(results.values()))
@@ -143,7 +133,7 @@ def _key(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
 
 
-@dataclasses.dataclass
+@dataclass
 class _Planner:
     """The one method of a planner that the writer calls."""
 

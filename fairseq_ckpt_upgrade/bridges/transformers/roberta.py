@@ -1,0 +1,104 @@
+"""RoBERTa and XLM-R."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...catalog.conventions import POSITION_OFFSET
+from ...catalog.families.roberta import ROBERTA, SHARE_HEAD, STACK
+from ...catalog.sizes import Settings
+from ...checkpoint.symbols import Vocabulary
+from ...errors import UpgradeError
+from ...tensors.lazy import Computed, LazyTensor, Weights
+from .table import SPECIAL_IDS, Export, Table, layers, modules, same
+from .tokenizer import add_tokenizer
+
+_WORDS, _POSITIONS, _TYPES = (f"roberta.embeddings.{x}_embeddings.weight" for x in ("word", "position", "token_type"))
+_OUR_POSITIONS = f"{STACK}embed_positions.weight"
+_COPIES = {"lm_head.decoder.weight": _WORDS, "lm_head.decoder.bias": "lm_head.bias"}
+_LAYER = {
+    **{f"self_attn.{name[0]}_proj": f"attention.self.{name}" for name in ("query", "key", "value")},
+    "self_attn.out_proj": "attention.output.dense",
+    "self_attn_layer_norm": "attention.output.LayerNorm",
+    "fc1": "intermediate.dense",
+    "fc2": "output.dense",
+    "final_layer_norm": "output.LayerNorm",
+}
+
+
+def _with_token_type(positions: LazyTensor, token_types: LazyTensor) -> LazyTensor:
+    """transformers adds the first token type to every position, and fairseq has none."""
+
+    def add() -> bytes:
+        from ...tensors import arrays
+
+        return arrays.encode(arrays.to_array(positions).astype("f4") + arrays.to_array(token_types)[0], "float32")
+
+    if token_types.shape[1:] != positions.shape[1:] or not token_types.numel:
+        raise UpgradeError(f"{_TYPES} is not as wide as the positions.")
+    zero = not any(token_types.rows(0, 1).read())
+    return positions if zero else LazyTensor.over(Computed(add), "float32", positions.shape)
+
+
+class Roberta(Table):
+    kind, model, family, architecture = "roberta", "RobertaForMaskedLM", ROBERTA, "roberta"
+    sides, stacks, tokenizer_class = ("source",), (STACK[:-1],), "RobertaTokenizer"
+    keys = {
+        "encoder_embed_dim": "hidden_size",
+        "encoder_ffn_embed_dim": "intermediate_size",
+        "encoder_layers": "num_hidden_layers",
+        "encoder_attention_heads": "num_attention_heads",
+        "activation_fn": "hidden_act",
+    }
+    optional_keys = {"dropout": "hidden_dropout_prob", "attention_dropout": "attention_probs_dropout_prob"}
+    fixed = {**SPECIAL_IDS, "layer_norm_eps": 1e-5, "position_embedding_type": "absolute"}
+    needs, unsupported, defaults = ("max_position_embeddings",), ("is_decoder",), {"layer_norm_eps": 1e-12}
+    base, bare, embedding = "roberta.", "embeddings|encoder|pooler", (_WORDS, "lm_head.decoder.weight")
+
+    def pairs(self, settings: Settings) -> dict[str, str]:
+        stack = layers(_LAYER, settings["encoder_layers"], theirs="encoder.layer")
+        return {
+            **{SHARE_HEAD.name: _WORDS, _OUR_POSITIONS: _POSITIONS},
+            **modules({"layernorm_embedding": "embeddings.LayerNorm", **stack}, STACK, self.base),
+            **modules(same(("lm_head.dense", "lm_head.layer_norm")), "encoder."),
+            **{"encoder.lm_head.bias": "lm_head.bias", SHARE_HEAD.alias: self.embedding[1]},
+        }
+
+    def settings_of(self, config: Settings) -> dict[str, Any]:
+        return dict.fromkeys(("max_positions", "tokens_per_sample"), config[self.needs[0]] - POSITION_OFFSET)
+
+    def task_of(self, config: Settings, vocabulary: Vocabulary | None, tokenizer_class: str) -> dict[str, Any]:
+        return {"task": "masked_lm", "criterion": "masked_lm"}
+
+    def on_import(self, weights: Weights, left: Weights, foreign: dict[str, Any]) -> None:
+        left.pop("lm_head.decoder.bias", None)
+        if _TYPES in left:
+            foreign["positions"] = weights[_OUR_POSITIONS]
+            weights[_OUR_POSITIONS] = _with_token_type(foreign["positions"], left[_TYPES])
+
+    def completed(self, settings: Settings) -> dict[str, Any]:
+        return {"activation_fn": "gelu", **settings, "max_source_positions": settings.get("max_positions")}
+
+    def config_of(self, export: Export) -> dict[str, Any]:
+        types = export.foreign.get("config", {}).get("type_vocab_size", 1)
+        return {"type_vocab_size": types, self.needs[0]: export.settings["max_positions"] + POSITION_OFFSET}
+
+    def on_export(self, weights: Weights, export: Export) -> None:
+        positions, before, types = weights[_POSITIONS], export.foreign.get("positions"), weights.get(_TYPES)
+        if before and types and _with_token_type(before, types).read() == positions.read():
+            weights[_POSITIONS] = before
+        else:
+            weights[_TYPES] = LazyTensor.zeros(positions.dtype, (types.shape[0] if types else 1, positions.shape[1]))
+        had = export.foreign.get("names", ())
+        weights.update({copy: weights.pop(copy, weights[name]) for copy, name in _COPIES.items() if copy in had})
+
+    def add_files(self, export: Export) -> None:
+        add_tokenizer(export, self.tokenizer_class)
+
+
+class XlmRoberta(Roberta):
+    kind, model, tokenizer_class = "xlm-roberta", "XLMRobertaForMaskedLM", "XLMRobertaTokenizer"
+
+    def suits(self, export: Export) -> bool:
+        multilingual = export.sentencepiece_model or export.settings.get("task") == "multilingual_masked_lm"
+        return bool(multilingual) or export.checkpoint.weights["encoder.lm_head.bias"].shape == (250002,)
