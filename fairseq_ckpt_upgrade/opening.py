@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 
 from .bridges.transformers.config import to_settings
 from .bridges.transformers.folder import CONFIG, WEIGHTS, from_transformers, read_pickled
-from .catalog import parts
+from .catalog.parts import NOT_IN_THIS_FAIRSEQ, has_experts
 from .checkpoint.value import Checkpoint
+from .downloads import checkpoints_in, the_only, unpacked
 from .errors import UpgradeError
 from .formats import json_record, safetensors_file
 from .formats.dcp.reader import METADATA, read_dcp
 from .formats.fairseq_file.reader import read_single, todays_state
 from .formats.fairseq_file.shards import Disk, is_shard, ranks_among, read_set
+from .parts.find import any_member
+from .parts.whole import completed
+from .storage.archive_members import is_archive
+from .storage.archives import split_at_archive
 from .storage.inputs import blaming
 
 _NUMBERED = re.compile(r"(.*)-\d+-of-\d+(\.safetensors|\.bin)", re.DOTALL)
@@ -21,7 +27,9 @@ _NUMBERED = re.compile(r"(.*)-\d+-of-\d+(\.safetensors|\.bin)", re.DOTALL)
 
 def exists(path: str, disk: Disk | None = None) -> bool:
     names = (disk or Disk()).names_in(os.path.dirname(path))
-    return os.path.exists(path) or os.path.basename(path) in names or bool(ranks_among(path, names))
+    if os.path.exists(path) or os.path.basename(path) in names:
+        return True
+    return bool(ranks_among(path, names) or any_member(path, names) or split_at_archive(path))
 
 
 def _entry(path: str) -> str:
@@ -53,7 +61,7 @@ def _is_safetensors(entry: str) -> bool:
 
 def is_torch_file(path: str) -> bool:
     other = _is_dcp(path) or _is_safetensors(path) or _is_transformers(path) or path.endswith(".json")
-    return os.path.isfile(path) and not other
+    return os.path.isfile(path) and not other and not is_archive(path)
 
 
 def _read_weights(path: str, entry: str) -> Checkpoint:
@@ -65,6 +73,12 @@ def _read_weights(path: str, entry: str) -> Checkpoint:
         if _is_transformers(entry) and not (text and json_record.lists(text, checkpoint.weights)):
             return from_transformers(checkpoint, text, os.path.dirname(entry))
         return json_record.complete(checkpoint, text)
+
+
+def _is_one_checkpoint(names: list[str]) -> bool:
+    """A folder in a form that is a folder, whole or not."""
+    weights = any(name.endswith((".distcp", ".safetensors")) or (name in WEIGHTS and CONFIG in names) for name in names)
+    return weights or METADATA in names or safetensors_file.INDEX in names
 
 
 def _read_folder(folder: str, dcp: bool = True) -> Checkpoint:
@@ -83,13 +97,10 @@ def _read_folder(folder: str, dcp: bool = True) -> Checkpoint:
             raise UpgradeError(
                 f"it has {suffix} files and no {lacking}. Copy that too, or wait for the save to end.", path=folder
             )
-    if configured:
-        with blaming(folder):
-            to_settings(safetensors_file.read_json(os.path.join(folder, CONFIG)))
-        wanted = " or ".join(WEIGHTS[::2])
-        raise UpgradeError(f"it has {CONFIG} and no weights. Download {wanted} into it.", path=folder)
-    example = next((f", such as {os.path.join(folder, name)}" for name in names if name.endswith(".pt")), "")
-    raise UpgradeError(f"it is a folder. Name a checkpoint file{example}.", path=folder)
+    with blaming(folder):
+        to_settings(safetensors_file.read_json(os.path.join(folder, CONFIG)))
+    wanted = " or ".join(WEIGHTS[::2])
+    raise UpgradeError(f"it has {CONFIG} and no weights. Download {wanted} into it.", path=folder)
 
 
 def _read_dcp_of(path: str) -> Checkpoint:
@@ -102,8 +113,8 @@ def _read_dcp_of(path: str) -> Checkpoint:
     return checkpoint
 
 
-def read_checkpoint(path: str, disk: Disk | None = None) -> Checkpoint:
-    """Open any form, reading no more tensor data than a few numbers and samples."""
+def _read_one(path: str, disk: Disk) -> Checkpoint:
+    """A whole checkpoint, or one part of a model."""
     if os.path.isdir(path):
         return _read_folder(path)
     if os.path.isfile(path) and os.path.basename(path) == CONFIG:
@@ -112,15 +123,50 @@ def read_checkpoint(path: str, disk: Disk | None = None) -> Checkpoint:
         return _read_dcp_of(path)
     if _is_safetensors(entry := _entry(path)) or _is_transformers(entry) or entry != path:
         return _read_weights(path, entry)
-    disk = disk or Disk()
     names = disk.names_in(os.path.dirname(path))
     if os.path.basename(path) not in names and ranks_among(path, names):
         return read_set(path, disk)
-    if os.path.basename(path) not in names and (reason := parts.only_in_parts(path, names)):
-        raise UpgradeError(reason, path=path)
     source = disk.read(path)
     with blaming(path):
         state = todays_state(source.content)
         if not is_shard(path, state):
             return read_single(source, state)
     return read_set(path, disk, source)
+
+
+def _located(named: str, disk: Disk) -> tuple[str, str | None]:
+    """A file, shard set or folder of the checkpoint that a name stands for, and the archive that it came from."""
+    path, archive = unpacked(named)
+    if os.path.isdir(path):
+        with blaming(named):
+            found = checkpoints_in(path, _is_one_checkpoint)
+        if found or not os.path.exists(os.path.join(path, CONFIG)):
+            path = the_only(found, path, named)
+    elif not os.path.exists(path):
+        names = disk.names_in(os.path.dirname(path))
+        if os.path.basename(path) not in names and not ranks_among(path, names):
+            member = any_member(path, names)
+            if archive and not member:
+                inner = os.path.relpath(named, archive)
+                raise UpgradeError(
+                    f"it has no {inner}. Name the archive alone, to open or list its checkpoints.", path=archive
+                )
+            path = member or path
+    return path, archive
+
+
+def read_checkpoint(path: str, disk: Disk | None = None, experts: bool = True) -> Checkpoint:
+    """Open any form, reading no more tensor data than a few numbers and samples, and what parts must have in common.
+
+    A caller that will fill a model takes no `experts`.
+    """
+    disk = disk or Disk()
+    found, archive = _located(path, disk)
+    named = _read_one(found, disk)
+    if not experts and has_experts(named.weights):
+        raise UpgradeError(NOT_IN_THIS_FAIRSEQ, path=path)
+    checkpoint = completed(named, found, disk, functools.partial(_read_one, disk=disk))
+    if archive:
+        checkpoint.companions.append(archive)
+        checkpoint.notes.append(f"It was extracted from {archive}.")
+    return checkpoint

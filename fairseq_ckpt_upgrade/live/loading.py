@@ -95,7 +95,7 @@ class Loading:
         """`prepare` runs on one rank. Nothing of the model has changed if this raises."""
 
         def work() -> _Shared:
-            checkpoint = read_checkpoint(source, self.transfer) if isinstance(source, str) else source
+            checkpoint = read_checkpoint(source, self.transfer, experts=False) if isinstance(source, str) else source
             options, request = prepare(checkpoint)
             assert request.target is not None
             runner = MethodRunner(self.model, request.target, self._initial)

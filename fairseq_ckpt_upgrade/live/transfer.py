@@ -9,8 +9,9 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..formats.fairseq_file.shards import Disk, shard_path
+from ..formats.fairseq_file.shards import Disk
 from ..formats.torch_file.reader import TorchFile
+from ..opening import exists
 from ..storage.inputs import InputFile, Region, blaming, regions_of
 from ..tensors.derived import Derived
 from ..tensors.lazy import LazyTensor, Literal, Run, Source, Zeros
@@ -75,7 +76,7 @@ class Transfer(Disk):
 
     def elect(self, path: str) -> None:
         """The first rank that sees the checkpoint also sees the files beside it."""
-        sees = self.cluster.together(lambda: os.path.exists(path) or os.path.exists(shard_path(path, 0)))
+        sees = self.cluster.together(lambda: exists(path))
         self.leader = sees.index(True) if any(sees) else 0
 
     def _other_names(self, folder: str, known: list[str]) -> list[str]:

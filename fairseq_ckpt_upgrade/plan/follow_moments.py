@@ -8,6 +8,7 @@ from typing import Any
 
 from ..catalog.duplicates import copied_from
 from ..checkpoint.flat_layout import Layout, Member, ParameterBlock
+from ..checkpoint.joined import JOINED_KEY
 from ..checkpoint.moments import whole_entries
 from ..checkpoint.scales import is_scaled, without_scales
 from ..checkpoint.ties import groups
@@ -141,7 +142,9 @@ def _blocks_without_model(
 ) -> list[ParameterBlock] | None:
     """The file's own order, if today's fairseq has the same."""
     checkpoint = draft.checkpoint
-    if state.blocks is None or (checkpoint.trainer_state.get("args") is not None and checkpoint.layout is None):
+    # Joining parts gives today's order, whatever their age.
+    old = checkpoint.trainer_state.get("args") is not None and JOINED_KEY not in checkpoint.trainer_state
+    if state.blocks is None or (old and checkpoint.layout is None):
         return None
     if checkpoint.layout is not None and kept_layout(draft, ties) is None:
         return None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..catalog.conventions import FINAL_NORM
-from ..catalog.parts import unconvertible
+from ..catalog.parts import NOT_IN_THIS_FAIRSEQ, has_experts
 from ..checkpoint.symbols import Vocabulary
 from ..checkpoint.ties import regrouped, same_values, shared_storage
 from ..checkpoint.value import MODULE_VERSIONS, Checkpoint, is_bookkeeping, learned
@@ -139,8 +139,8 @@ def _criterion(draft: Draft, target: Target) -> Weights:
 
 def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Plan:
     """Raises UpgradeError with every problem."""
-    if reason := unconvertible(checkpoint):
-        raise UpgradeError(reason, path=checkpoint.path)
+    if request.target is not None and has_experts(checkpoint.weights):
+        raise UpgradeError(NOT_IN_THIS_FAIRSEQ, path=checkpoint.path)
     form = f"{checkpoint.shard_count} {checkpoint.form}" if checkpoint.shard_count else checkpoint.form
     report = Report(checkpoint.path, form, request.action, notes=[*checkpoint.notes], warnings=[*checkpoint.warnings])
     draft = Draft(checkpoint, options, request, report, _with_origins(checkpoint), dict(checkpoint.attachments))

@@ -61,6 +61,8 @@ class InputFile:
         self.size = status.st_size
         self.modified = status.st_mtime
         self.regions: list[Region] = []
+        # The same in the files of one set that we wrote.
+        self.stamp = b""
         self._absolute = os.path.abspath(path)
         self._identity: object = _identity(status)
         # Reads on behalf of a process that can't see the file.
@@ -167,6 +169,12 @@ def regions_of(tensors: Iterable[LazyTensor]) -> list[Region]:
     found = [source for source in sources if isinstance(source, Region)]
     bases = [base for source in sources for base in source.inputs()]
     return list(dict.fromkeys(found + regions_of(bases))) if bases else found
+
+
+def checksum_of(tensor: LazyTensor) -> int | None:
+    """The stored one, where the tensor is a whole storage."""
+    region = tensor.runs[0].source if len(tensor.runs) == 1 else None
+    return region.crc if isinstance(region, Region) and region.length == tensor.nbytes else None
 
 
 def digest_of(files: Iterable[InputFile]) -> str:

@@ -21,6 +21,7 @@ DIMENSIONS = 16
 # A view with zero strides can declare more elements than its file holds.
 REPEATED_ELEMENTS = 1 << 24
 WORLD_SIZE = 16_384
+ARCHIVE_MEMBERS = 1_000_000
 
 
 def exceeded(what: str, limit: int) -> UpgradeError:

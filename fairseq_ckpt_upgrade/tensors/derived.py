@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ..errors import UpgradeError
 from .dtypes import DTYPES
-from .lazy import LazyTensor, Source, concatenate
+from .lazy import CHUNK_BYTES, LazyTensor, Source, concatenate
 
 
 class Derived(Source):
@@ -33,8 +34,7 @@ class Strided(Derived):
 def _gather(view: Strided) -> memoryview:
     import numpy as np
 
-    size = view.base.itemsize
-    base = np.frombuffer(view.base.read(), f"u{size}" if size <= 8 else "c16")
+    size, base = view.base.itemsize, _block(view.base)
     return memoryview(np.lib.stride_tricks.as_strided(base, view.shape, [s * size for s in view.strides]).tobytes())
 
 
@@ -132,6 +132,36 @@ def mean(parts: Sequence[LazyTensor]) -> LazyTensor:
     return LazyTensor.over(_Mean(parts), "float32", parts[0].shape)
 
 
+def _opaque(tensor: LazyTensor) -> str:
+    """A numpy type that copies its elements bit for bit."""
+    return f"u{tensor.itemsize}" if tensor.itemsize <= 8 else "c16"
+
+
+def _block(tensor: LazyTensor) -> Any:
+    import numpy as np
+
+    array = np.empty(tensor.shape, _opaque(tensor))
+    tensor.read_into(array.reshape(-1).data.cast("B"))
+    return array
+
+
+def _whole_rows(
+    shape: Sequence[int], itemsize: int, offset: int, buffer: memoryview
+) -> Iterator[tuple[int, int, memoryview]]:
+    """Ranges of rows that cover `buffer`, each with the memory to fill. Only a row that it cuts is copied again."""
+    row_bytes = math.prod(shape[1:]) * itemsize
+    while len(buffer):
+        row, skipped = divmod(offset, row_bytes)
+        if count := 0 if skipped else len(buffer) // row_bytes:
+            done = count * row_bytes
+            yield row, row + count, buffer[:done]
+        else:
+            whole, done = memoryview(bytearray(row_bytes)), min(row_bytes - skipped, len(buffer))
+            yield row, row + 1, whole
+            buffer[:done] = whole[skipped : skipped + done]
+        offset, buffer = offset + done, buffer[done:]
+
+
 class _Tiled(Derived):
     """Boxes side by side. `base` holds them end to end."""
 
@@ -143,23 +173,20 @@ class _Tiled(Derived):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         import numpy as np
 
-        kind = f"u{self.base.itemsize}" if self.base.itemsize <= 8 else "c16"
-        row_bytes = math.prod(self.shape[1:]) * self.base.itemsize
-        first, last = offset // row_bytes, -(-(offset + len(buffer)) // row_bytes)
-        rows = np.empty((last - first, *self.shape[1:]), kind)
+        kind = _opaque(self.base)
+        for first, last, place in _whole_rows(self.shape, self.base.itemsize, offset, buffer):
+            rows = np.frombuffer(place, kind).reshape(last - first, *self.shape[1:])
+            for corner, tile in self.tiles():
+                top, bottom = max(first, corner[0]), min(last, corner[0] + tile.shape[0])
+                if top < bottom:
+                    across = (slice(at, at + size) for at, size in zip(corner[1:], tile.shape[1:]))
+                    rows[(slice(top - first, bottom - first), *across)] = _block(
+                        tile.rows(top - corner[0], bottom - corner[0])
+                    )
+
+    def tiles(self) -> Iterator[tuple[Sequence[int], LazyTensor]]:
         for start, corner, shape in self.places:
-            top, bottom = max(first, corner[0]), min(last, corner[0] + shape[0])
-            if top < bottom:
-                tile = (
-                    self.base.elements(start, start + math.prod(shape))
-                    .reshape(shape)
-                    .rows(top - corner[0], bottom - corner[0])
-                )
-                across = (slice(at, at + size) for at, size in zip(corner[1:], shape[1:]))
-                rows[(slice(top - first, bottom - first), *across)] = np.frombuffer(tile.read(), kind).reshape(
-                    tile.shape
-                )
-        buffer[:] = rows.data.cast("B")[offset - first * row_bytes :][: len(buffer)]
+            yield corner, self.base.elements(start, start + math.prod(shape)).reshape(shape)
 
 
 def tiled(shape: Sequence[int], corners: Sequence[Sequence[int]], tiles: Sequence[LazyTensor]) -> LazyTensor:
@@ -167,3 +194,48 @@ def tiled(shape: Sequence[int], corners: Sequence[Sequence[int]], tiles: Sequenc
     if all(tile.shape[1:] == tuple(shape[1:]) for tile in tiles):
         return concatenate(tiles, shape)
     return LazyTensor.over(_Tiled(shape, corners, tiles), tiles[0].dtype, shape)
+
+
+def joined_along(axis: int, pieces: Sequence[LazyTensor]) -> LazyTensor:
+    """Of tensors that agree along their other axes."""
+    starts = list(itertools.accumulate([0, *(piece.shape[axis] for piece in pieces)]))
+    shape = pieces[0].shape
+    corners = [[start * (each == axis) for each in range(len(shape))] for start in starts[:-1]]
+    return tiled((*shape[:axis], starts[-1], *shape[axis + 1 :]), corners, pieces)
+
+
+class _Columns(Derived):
+    """Read as blocks of whole rows: a read for each row would be far slower than the bytes that it saves."""
+
+    def __init__(self, base: LazyTensor, start: int, stop: int) -> None:
+        self.base, self.start, self.stop = base, start, stop
+        self.shape = (base.shape[0], stop - start, *base.shape[2:])
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        import numpy as np
+
+        step = max(1, CHUNK_BYTES * self.shape[0] // self.base.nbytes)
+        for first, last, place in _whole_rows(self.shape, self.base.itemsize, offset, buffer):
+            rows = np.frombuffer(place, _opaque(self.base)).reshape(last - first, *self.shape[1:])
+            for top in range(first, last, step):
+                block = _block(self.base.rows(top, min(top + step, last)))
+                rows[top - first : top - first + len(block)] = block[:, self.start : self.stop]
+
+
+def _columns(tensor: LazyTensor, start: int, stop: int) -> LazyTensor:
+    if (start, stop) == (0, tensor.shape[1]):
+        return tensor
+    source = tensor.runs[0].source
+    if isinstance(source, _Tiled) and tensor == LazyTensor.over(source, tensor.dtype, source.shape):
+        tiles = [(corner[1], tile) for corner, tile in source.tiles()]
+        if all(t.shape[0] == tensor.shape[0] and t.shape[2:] == tensor.shape[2:] for _, t in tiles):
+            spans = ((tile, max(start - at, 0), min(stop - at, tile.shape[1])) for at, tile in tiles)
+            return joined_along(1, [_columns(*span) for span in spans if span[1] < span[2]])  # the others stay unread
+    columns = _Columns(tensor, start, stop)
+    return LazyTensor.over(columns, tensor.dtype, columns.shape)
+
+
+def share_along(axis: int, tensor: LazyTensor, index: int, count: int) -> LazyTensor:
+    """One of `count` equal shares of its rows or its columns."""
+    start, stop = (tensor.shape[axis] * each // count for each in (index, index + 1))
+    return _columns(tensor, start, stop) if axis else tensor.rows(start, stop)

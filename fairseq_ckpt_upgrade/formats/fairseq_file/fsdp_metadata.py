@@ -8,7 +8,29 @@ from typing import Any
 from ...checkpoint.flat_layout import FLAT_KEY, Layout, Member, ParameterBlock, Unit, join, padding
 from ...checkpoint.objects import Size
 from ...errors import UpgradeError
-from ...storage.limits import checked_shape
+from ...storage.limits import WORLD_SIZE, checked_shape
+from ...tensors.lazy import LazyTensor
+
+# metaseq and fairseq's branches for experts store the same under another key.
+METADATA_KEY, OTHER_METADATA_KEY = "fsdp_metadata", "shard_metadata"
+
+
+def stored_metadata(state: dict[str, Any]) -> Any:
+    return state.get(METADATA_KEY, state.get(OTHER_METADATA_KEY))
+
+
+def unpadded(optimizer: Any, layout: Layout) -> Any:
+    """metaseq's script for joining shards leaves their padding at the end of each moment."""
+    entries = optimizer.get("state") if isinstance(optimizer, dict) and "param_id_map" not in optimizer else None
+    if not (layout.flattened and isinstance(entries, dict) and list(entries) == list(range(len(layout.blocks)))):
+        return optimizer
+
+    def cut(value: Any, length: int) -> Any:
+        padded = isinstance(value, LazyTensor) and len(value.shape) == 1 and 0 < value.numel - length < WORLD_SIZE
+        return value.elements(0, length) if padded and not any(value.elements(length, value.numel).read()) else value
+
+    blocks = layout.blocks
+    return {**optimizer, "state": {i: {k: cut(v, blocks[i].numel) for k, v in e.items()} for i, e in entries.items()}}
 
 
 def _flat_parameters(unit: dict[str, Any]) -> dict[str, tuple[list[str], list[Any], int]]:
@@ -27,7 +49,8 @@ def read_layout(metadata: dict[str, Any]) -> Layout:
         path = unit["fsdp_path"]
         if unit.get("no_broadcast_optim_state"):
             raise UpgradeError(
-                f"it is one part of a mixture-of-experts model ({path} differs by rank), which we don't convert."
+                f"it is an FSDP shard of a mixture-of-experts model ({path} differs by rank), which we don't join. "
+                "Load it with the branch of fairseq that wrote it, and save it again without --use-sharded-state."
             )
         blocks = tuple(
             ParameterBlock(

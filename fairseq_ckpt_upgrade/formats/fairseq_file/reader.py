@@ -13,12 +13,12 @@ from ...report import few
 from ...tensors.lazy import LazyTensor, Weights
 from ..copies import likely_copies
 from ..torch_file.reader import TorchFile
-from .fsdp_metadata import read_layout
+from .fsdp_metadata import METADATA_KEY, OTHER_METADATA_KEY, read_layout, stored_metadata, unpadded
 from .optimizer_state import misfit_by_name, plain_entry, read_optimizer
 
 EMA_KEYS = ("ema", "ema_fp32_params")
 _MOST_NAMED = 100
-_TAKEN_OUT = ("model", "last_optimizer_state", "fsdp_metadata", RECORD_KEY, PLACEMENT_KEY)
+_TAKEN_OUT = ("model", "last_optimizer_state", METADATA_KEY, OTHER_METADATA_KEY, RECORD_KEY, PLACEMENT_KEY)
 
 
 def tensors_in(state_dict: dict[str, Any]) -> Weights:
@@ -74,8 +74,8 @@ def without_weights(source: TorchFile, state: dict[str, Any]) -> Checkpoint:
         envelope[MODULE_VERSIONS] = versions
     checkpoint = Checkpoint(source.file.path, source.form, {}, trainer_state=envelope, files=[source.file])
     checkpoint.attachments = {key: value for key, value in state["model"].items() if not isinstance(value, LazyTensor)}
-    if "fsdp_metadata" in state:
-        checkpoint.layout = read_layout(state["fsdp_metadata"])
+    if (metadata := stored_metadata(state)) is not None:
+        checkpoint.layout = read_layout(metadata)
     if RECORD_KEY in state:
         checkpoint.provenance = Provenance.from_data(state[RECORD_KEY])
         checkpoint.saved_again = not (source.written_by_us or checkpoint.saved_by_a_run)
@@ -106,7 +106,9 @@ def read_single(source: TorchFile, state: dict[str, Any]) -> Checkpoint:
     checkpoint.ema = {key: tensors_in(state["extra_state"][key]) for key in EMA_KEYS if state["extra_state"].get(key)}
     placed = Placement.of_file(state)
     if state.get("last_optimizer_state") is not None:
-        checkpoint.optimizer = read_optimizer(checkpoint, [state["last_optimizer_state"]], placed.optimizer_blocks)
+        stored = state["last_optimizer_state"]
+        stored = unpadded(stored, checkpoint.layout) if checkpoint.layout else stored
+        checkpoint.optimizer = read_optimizer(checkpoint, [stored], placed.optimizer_blocks)
     elif placed.optimizer_by_name is not None:
         named = placed.optimizer_by_name
         entries = {str(name): true_values(plain_entry(entry)) for name, entry in named["entries"].items()}

@@ -16,18 +16,24 @@ from ...checkpoint.settings import read_settings
 from ...checkpoint.ties import regrouped, shared_storage
 from ...checkpoint.value import Checkpoint
 from ...errors import UpgradeError
-from ...report import few
 from ...storage import limits
 from ...storage.inputs import blaming
 from ...tensors.lazy import LazyTensor, Weights, concatenate
 from ..torch_file.reader import TorchFile, read_torch_file
-from .fsdp_metadata import read_layout, read_paddings, stored_key
+from .fsdp_metadata import read_layout, read_paddings, stored_key, stored_metadata, unpadded
 from .optimizer_state import read_optimizer
 from .reader import EMA_KEYS, tensors_in, todays_state, without_weights
+from .same_save import (
+    IncompleteSet,
+    at_launch,
+    check_same_save,
+    check_stamps,
+    contents_of,
+    describe_save,
+    ranks_in_a_model,
+)
 
 _SHARD_NAME = re.compile(r"(.*)-shard(0|[1-9][0-9]*)(\.[^./]*)?", re.DOTALL)
-# Settings that tell two runs of one model apart, and that every rank of a run has in common.
-_RUN_SETTINGS = ("seed", "save_dir", "data", "lr", "max_tokens", "batch_size", "dropout", "distributed_world_size")
 
 
 class Disk:
@@ -41,12 +47,6 @@ class Disk:
 
     def read(self, path: str) -> TorchFile:
         return read_torch_file(path)
-
-
-class IncompleteSet(UpgradeError):
-    """Shards are missing, or don't belong together. `first` is what the first shard says without the others."""
-
-    first: Checkpoint | None = None
 
 
 def set_name(path: str) -> str:
@@ -69,9 +69,7 @@ def is_shard(path: str, state: dict[str, Any]) -> bool:
     """Unsharded FSDP saves have the metadata too, so the keys and lengths decide."""
     model = tensors_in(state["model"])
     if any(name.rpartition(".")[2].startswith("flat_param") for name in model):
-        if "shard_metadata" in state:
-            raise UpgradeError("it is one part of a model-parallel metaseq model, which we don't join. Use metaseq.")
-        if "fsdp_metadata" not in state:
+        if stored_metadata(state) is None:
             raise UpgradeError(
                 "it holds flat FSDP parameters but no fsdp_metadata, so nothing says what they contain. "
                 "Load it with the fairseq that wrote it, and save it again without --use-sharded-state."
@@ -95,30 +93,25 @@ class _Shard:
     run: dict[str, Any]
     recorded: tuple[int, int] | None
     stored_rank: Any
-    stamp: bytes
     seals: dict[str, seal.Seal]
 
     @classmethod
     def of(cls, source: TorchFile, state: dict[str, Any]) -> _Shard:
-        settings, extra = read_settings(state), state["extra_state"]
-        run = {
-            "update count": state["optimizer_history"][-1]["num_updates"],
-            "position in the data": extra["train_iterator"],
-            "origin": state.get(RECORD_KEY, {}).get("origin"),
-            "optimizer state": state.get("last_optimizer_state") is not None,
-            "EMA": [key for key in EMA_KEYS if extra.get(key)],
-            **{f"--{name.replace('_', '-')}": settings.get(name) for name in _RUN_SETTINGS},
-        }
+        extra, width = state["extra_state"], ranks_in_a_model(state)
+        ema = {key: tensors_in(extra[key]) for key in EMA_KEYS if extra.get(key)}
+        optimizer, rank = state.get("last_optimizer_state"), read_settings(state).get("distributed_rank")
+        run = describe_save(state, state.get(RECORD_KEY, {}).get("origin"), optimizer is not None, list(ema))
+        if width > 1:
+            run["part"] = at_launch(state, "checkpoint", "checkpoint_suffix")
         return cls(
             source.file.path,
             tensors_in(state["model"]),
-            {key: tensors_in(extra[key]) for key in EMA_KEYS if extra.get(key)},
-            state.get("last_optimizer_state"),
-            read_paddings(state["fsdp_metadata"]),
+            ema,
+            optimizer,
+            read_paddings(stored_metadata(state)),
             run,
             Placement.of_file(state).shard,
-            settings.get("distributed_rank"),
-            source.stamp,
+            rank // width if isinstance(rank, int) else rank,
             read_seals(state.get(RECORD_KEY, {})),
         )
 
@@ -127,28 +120,18 @@ class _Shard:
         return all(t is not None and t.shape == block.shape(count) for block, t in zip(layout.blocks, tensors))
 
 
-def _count(first: _Shard, layout: Layout, present: int) -> int:
+def _count(first: _Shard, layout: Layout, present: int, width: int) -> int:
     """Shard 0's lengths give the size of the set. Where they allow several, its settings or the files choose."""
     largest = max(layout.blocks, key=lambda block: block.numel)
     fewest = -(-largest.numel // max(1, first.weights[stored_key(largest, first.weights)].numel))
     stated = first.recorded[1] if first.recorded else first.run["--distributed-world-size"]
+    stated = stated // width if isinstance(stated, int) and not first.recorded else stated
     for count in (stated, present, fewest):
         if isinstance(count, int) and count > limits.WORLD_SIZE:
             raise limits.exceeded("shards", limits.WORLD_SIZE)
         if isinstance(count, int) and count > 0 and first.fits(layout, count):
             return count
     raise UpgradeError("the lengths of its parameters fit no number of shards. It was edited, or is damaged.")
-
-
-def _check_stamps(shards: Sequence[_Shard], checkpoint: Checkpoint) -> None:
-    stamped = [shard for shard in shards if shard.stamp]
-    if other := next((shard for shard in stamped if shard.stamp != stamped[0].stamp), None):
-        raise IncompleteSet(
-            f"it is from another save: it was not written together with {stamped[0].path}. Use the shards of one save.",
-            path=other.path,
-        )
-    if stamped and (others := [shard.path for shard in shards if not shard.stamp]):
-        checkpoint.warnings.append(f"A script has saved {few(others)} again, or they are from another set.")
 
 
 def _check_places(shards: Sequence[_Shard], layout: Layout, fingerprints: Sequence[Any]) -> None:
@@ -232,9 +215,9 @@ def read_set(path: str, disk: Disk, opened: TorchFile | None = None) -> Checkpoi
     source, state = read(0)
     with blaming(source.file.path):
         checkpoint = without_weights(source, state)
-        layout = read_layout(state["fsdp_metadata"])
+        layout = read_layout(stored_metadata(state))
         shards = [_Shard.of(source, state)]
-        count = checkpoint.shard_count = _count(shards[0], layout, len(present))
+        count = checkpoint.shard_count = _count(shards[0], layout, len(present), ranks_in_a_model(state))
         blocks = Placement.of_file(state).optimizer_blocks
     checkpoint.path, checkpoint.form = name, "FSDP shards"
     try:
@@ -249,14 +232,15 @@ def read_set(path: str, disk: Disk, opened: TorchFile | None = None) -> Checkpoi
             source, state = read(rank)
             with blaming(source.file.path):
                 shards.append(_Shard.of(source, state))
-                _check_same_save(shards[0], shards[-1], read_layout(state["fsdp_metadata"]) == layout)
+                if read_layout(stored_metadata(state)) != layout:
+                    raise IncompleteSet(
+                        f"it holds another model or layout than {shards[0].path}. Use the shards of one save."
+                    )
+                check_same_save(shards[0].run, shards[-1].run, shards[0].path, "shards")
             checkpoint.files.append(source.file)
-        _check_stamps(shards, checkpoint)
-        _check_places(
-            shards,
-            layout,
-            [tuple(region.crc or file.fingerprint for region in file.regions) for file in checkpoint.files],
-        )
+        checkpoint.warnings += check_stamps(checkpoint.files, "shards")
+        if not renamed:
+            _check_places(shards, layout, [contents_of(file) for file in checkpoint.files])
     except IncompleteSet as error:
         error.first = checkpoint
         raise
@@ -275,16 +259,6 @@ def read_set(path: str, disk: Disk, opened: TorchFile | None = None) -> Checkpoi
         checkpoint.ties = regrouped(shared_storage(checkpoint.weights))
         checkpoint.ema = {key: _join([s.ema[key] for s in shards], checkpoint, layout) for key in shards[0].ema}
         if shards[0].optimizer is not None:
-            checkpoint.optimizer = read_optimizer(checkpoint, [shard.optimizer for shard in shards], blocks)
+            stored = [shard.optimizer for shard in shards] if count > 1 else [unpadded(shards[0].optimizer, layout)]
+            checkpoint.optimizer = read_optimizer(checkpoint, stored, blocks)
     return checkpoint
-
-
-def _check_same_save(first: _Shard, other: _Shard, same_layout: bool) -> None:
-    fix = "Use the shards of one save."
-    if not same_layout:
-        raise IncompleteSet(f"it holds another model or layout than {first.path}. {fix}")
-    for what, value in first.run.items():
-        if other.run[what] != value:
-            raise IncompleteSet(
-                f"it is from another save: its {what} is {other.run[what]}, and {value} in {first.path}. {fix}"
-            )

@@ -18,7 +18,7 @@ from .zip_writer import STAMP
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _BIG_ENDIAN = "it was written on a big-endian machine, which we don't read."
-_ARCHIVE = "it is an archive, not a checkpoint. Extract it, and name the .pt file inside."
+_ARCHIVE = "it is compressed, and no whole tar or zip archive. Extract it, and name the checkpoint."
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -29,8 +29,11 @@ class TorchFile:
     content: Any
     unknown: Unknown
     written_by_us: bool = False
-    # The same in the shards of one set that we wrote.
-    stamp: bytes = b""
+
+
+def starts_as_torch(start: bytes) -> bool:
+    legacy = start.startswith(b"\x80") and _LEGACY_MAGIC.to_bytes(10, "little") in start[:32]
+    return legacy or start.startswith(b"PK\x03\x04")
 
 
 def read_torch_file(path: str) -> TorchFile:
@@ -39,10 +42,8 @@ def read_torch_file(path: str) -> TorchFile:
         with open(path, "rb") as stream:
             start = stream.read(512)
             stream.seek(0)
-            if start.startswith(b"PK\x03\x04"):
-                return read_zip(file, 0, file.size)
-            if start.startswith(b"\x80") and _LEGACY_MAGIC.to_bytes(10, "little") in start[:32]:
-                return _read_legacy(file, stream)
+            if starts_as_torch(start):
+                return read_zip(file, 0, file.size) if start.startswith(b"PK") else _read_legacy(file, stream)
         raise UpgradeError(name_other_file(start))
 
 
@@ -170,4 +171,5 @@ def read_zip(file: InputFile, start: int, length: int) -> TorchFile:
         locate(region, f"data/{key}")
     # torch writes its version after the tensors.
     ours = list(records)[:3] == [f"archive/{name}" for name in ("data.pkl", "byteorder", "version")]
-    return TorchFile(file, "torch zip", content, unknown, ours, archive.comment * archive.comment.startswith(STAMP))
+    file.stamp = archive.comment * archive.comment.startswith(STAMP)
+    return TorchFile(file, "torch zip", content, unknown, ours)

@@ -6,14 +6,14 @@ import collections
 from typing import Any
 
 from ...catalog.evaluated import unsafe_settings
-from ...catalog.parts import unconvertible
+from ...catalog.parts import NOT_IN_THIS_FAIRSEQ, has_experts
 from ...catalog.renamed import settings_to_repair
 from ...catalog.structure import Structure
 from ...checkpoint.symbols import Vocabulary
 from ...checkpoint.ties import groups, regrouped, shared_storage
 from ...checkpoint.value import Checkpoint, OptimizerState, learned
 from ...errors import UpgradeError
-from ...formats.fairseq_file.shards import IncompleteSet
+from ...formats.fairseq_file.same_save import IncompleteSet
 from ...opening import read_checkpoint
 from ...options import Options
 from ...plan import flags
@@ -71,7 +71,8 @@ def _text(value: Any) -> str | None:
 
 def _describe(checkpoint: Checkpoint, options: Options, incomplete: str | None) -> dict[str, Any]:
     settings, provenance = checkpoint.settings, checkpoint.provenance
-    obstacles = [*filter(None, [incomplete, unconvertible(checkpoint)]), *unsafe_settings(checkpoint.trainer_state)]
+    experts = NOT_IN_THIS_FAIRSEQ if has_experts(checkpoint.weights) else None
+    obstacles = [*filter(None, [incomplete, experts]), *unsafe_settings(checkpoint.trainer_state)]
     try:
         weights, rules = apply_built_in(checkpoint.weights, Context(settings))
     except UpgradeError as error:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from ...catalog.evaluated import unsafe_settings
-from ...catalog.parts import is_a_part
 from ...catalog.structure import Structure
 from ...checkpoint.objects import map_tensors
 from ...checkpoint.ties import same_values
@@ -45,8 +44,6 @@ def _broken_ties(checkpoint: Checkpoint) -> list[str]:
 
 def verify(checkpoint: Checkpoint, advance: Advance) -> list[str]:
     """What was checked. Raises UpgradeError with all that is wrong."""
-    if reason := is_a_part(checkpoint):
-        raise UpgradeError(reason, path=checkpoint.path)
     tensors, problems, not_finite = tensors_of(checkpoint), [], []
     for name, tensor in tensors.items():
         finite = True

@@ -1,0 +1,1 @@
+"""Models saved in parts: several checkpoints to one, and back."""
