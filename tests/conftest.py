@@ -1,10 +1,15 @@
+import os
 import sys
+import tempfile
 
 import pytest
 
 # Imported before fairseq, so that this process stays unpatched: whatever loads through fairseq runs in its own.
 assert "fairseq" not in sys.modules
 import fairseq_ckpt_upgrade  # noqa: E402, F401
+
+_CACHE = tempfile.TemporaryDirectory()
+os.environ["FAIRSEQ_CKPT_UPGRADE_CACHE"] = _CACHE.name
 
 pytest.register_assert_rewrite("support")
 

@@ -13,7 +13,6 @@ from fairseq_ckpt_upgrade import open_checkpoint
 
 FC1 = "decoder.layers.0.fc1.weight"
 OLD = training.read(model("mbart_like"))["model"][FC1]
-SPLIT = legacy.DATA / "split"
 
 
 @pytest.fixture
@@ -49,33 +48,6 @@ def test_a_shard_that_is_left_from_a_larger_set(tmp_path):
         )
     shutil.copy(tmp_path / "3" / "x-shard2.pt", tmp_path / "2")
     assert "left from a larger set" in refusal("merge", tmp_path / "2" / "x-shard2.pt", "-o", tmp_path / "y.pt")
-
-
-PARTS = {
-    "megatron_2021/model-model_part-0.pt": "model-parallel",
-    "megatron_2021/model.pt": "model-parallel",
-    "opt/reshard-model_part-1.pt": "model-parallel",
-    "moe_lm/model-shared.pt": "mixture-of-experts",
-    "moe_lm/model-rank-1.pt": "mixture-of-experts",
-    "moe_lm/model.pt": "mixture-of-experts",
-}
-
-
-@pytest.mark.parametrize("name", PARTS)
-def test_one_part_is_refused_by_every_command(name, tmp_path):
-    out = ["-o", tmp_path / "x"]
-    for command, *rest in (["verify"], ["merge", *out], ["upgrade", *out], ["average", *out], ["inspect", "--flags"]):
-        assert PARTS[name] in refusal(command, SPLIT / name, *rest)
-    assert not list(tmp_path.iterdir())
-
-
-def test_a_renamed_part_is_refused_and_a_joined_model_is_not(tmp_path):
-    shutil.copy(SPLIT / "megatron_2021" / "model-model_part-0.pt", tmp_path / "model.pt")
-    assert "model-parallel" in refusal("verify", tmp_path / "model.pt")
-    joined = made_up.edited(
-        tmp_path / "x.pt", "transformer_lm_080", lambda c: setattr(c["args"], "model_parallel_size", 2)
-    )
-    assert "is sound" in tool("verify", joined)
 
 
 def test_one_of_several_safetensors_files_is_no_model(monkeypatch, tmp_path):

@@ -9,7 +9,6 @@ import pickle
 import shlex
 import subprocess
 import sys
-import tarfile
 import zipfile
 from pathlib import Path
 
@@ -83,12 +82,6 @@ def test_a_pickled_omegaconf_and_odd_views_are_read(tmp_path):
     assert (opened.settings["arch"], opened.settings["sizes"]) == ("mine", [1, 2])
 
 
-def tarred(data):
-    with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as archive:
-        archive.addfile(tarfile.TarInfo("model.pt"), io.BytesIO(data))
-    return stream.getvalue()
-
-
 def zipped(records, method=zipfile.ZIP_STORED):
     with zipfile.ZipFile(stream := io.BytesIO(), "w", method) as archive:
         for name, data in records.items():
@@ -120,8 +113,6 @@ DAMAGE = {
     "Git LFS pointer": lambda: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n",
     "HTML or XML page": lambda: b"\n<!DOCTYPE html><title>403</title>",
     "Extract it": lambda: gzip.compress(OLD.read_bytes()),
-    "an archive": lambda: tarred(b""),
-    "archive, not": lambda: zipped({"mbart/model.pt": b""}),
     "compressed after saving": lambda: zipped(records(), zipfile.ZIP_DEFLATED),
     "the checksum of storage": flipped,
     "reaches outside its storage": outside_its_storage,

@@ -15,8 +15,11 @@ _EXAMPLES = {
         "upgrade model.pt -o three.pt --to-langs en_XX,es_XX,pt_XX --copy-rows pt_XX=es_XX",
         "upgrade model.pt -o start.pt --world-size 8 -- DATA --arch mbart_large --ddp-backend fully_sharded ...",
     ],
-    "merge": ["merge checkpoints/checkpoint_last.pt -o merged.pt"],
-    "reshard": ["reshard checkpoints/checkpoint_last.pt -o four/checkpoint_last.pt --world-size 4"],
+    "merge": ["merge checkpoints/checkpoint_last.pt -o merged.pt", "merge megatron_11b.tar.gz -o whole/model.pt"],
+    "reshard": [
+        "reshard checkpoints/checkpoint_last.pt -o four/checkpoint_last.pt --world-size 4",
+        "reshard megatron_11b/model.pt -o two/model.pt --model-parallel-size 2",
+    ],
     "export": ["export model.pt -o hf --to transformers --sentencepiece-model sentence.bpe.model"],
     "average": ["average a.pt b.pt -o mean.pt", "average checkpoints --last 5 -o mean.pt"],
     "prune": ["prune model.pt --corpus train.spm.en_XX train.spm.es_XX -o pruned"],
@@ -30,8 +33,8 @@ _EXAMPLES = {
 _PURPOSES = {
     "inspect": "say what a checkpoint is, and what today's fairseq needs to load it",
     "upgrade": "write it as a file, or as shards, that today's fairseq loads",
-    "merge": "join a shard set into one file",
-    "reshard": "write a shard set for another number of ranks",
+    "merge": "join a set of shards or parts into one file",
+    "reshard": "write a set of shards or parts for another number of ranks",
     "export": "write it for PyTorch DCP, safetensors, transformers, or to hand on",
     "average": "write the mean of several checkpoints",
     "prune": "cut the vocabulary to the symbols that a corpus uses",
@@ -39,7 +42,7 @@ _PURPOSES = {
     "diff": "compare two checkpoints by meaning",
     "verify": "read every byte: check checksums, finite values, ties and shards",
 }
-_CHECKPOINT = "a checkpoint of any form; for a shard set, any shard or the name without -shardN"
+_CHECKPOINT = "a checkpoint of any form, or an archive or folder with one; for a set, any file or the name they share"
 _WEIGHTS_ONLY = "leave out optimizer state and EMA weights"
 _EVIDENCE = ("from_dict", "from_langs")
 TAKES_COMMAND = ("upgrade", "merge", "reshard", "export")
@@ -66,7 +69,13 @@ def _add_output(name: str, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--to-langs", metavar="LIST", help="the new languages, in row order")
     if name in ("upgrade", "reshard"):
         required = name == "reshard"
-        parser.add_argument("--world-size", type=_count, required=required, metavar="N", help="write N FSDP shards")
+        parser.add_argument(
+            "--world-size", type=_count, metavar="N", help="write N FSDP shards or, for experts, the files of N ranks"
+        )
+    if name == "reshard":
+        parser.add_argument(
+            "--model-parallel-size", type=_count, metavar="N", help="write N tensor-parallel parts, or shards of each"
+        )
     if name in ("prune", "extend"):
         words = parser.add_mutually_exclusive_group(required=True)
         words.add_argument("--corpus", nargs="+", action="extend", metavar="FILE", help="tokenized text")

@@ -81,9 +81,9 @@ def _write(arguments: argparse.Namespace, job: Job) -> int:
             output.write(advance)
     if rank == 0:
         output.write_report(job.options.report)
-        shards = f" as {job.world_size} shards" if job.world_size else ""
+        form = f" as {output.form}" if output.form else ""
         done = "would write" if arguments.dry_run else "wrote"
-        print(f"{output.report}\n{done} {printable(arguments.output)}{shards} ({printing.size(output.nbytes)})")
+        print(f"{output.report}\n{done} {printable(arguments.output)}{form} ({printing.size(output.nbytes)})")
     return 0
 
 
@@ -91,12 +91,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     cut = words.index("--") if "--" in words and words[0] in TAKES_COMMAND else len(words)
     arguments = build_parser().parse_args(words[:cut])
+    if arguments.name == "reshard" and not (arguments.world_size or arguments.model_parallel_size):
+        build_parser().error("reshard needs --world-size, --model-parallel-size or both")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     from ..offline.job import Job, import_user_dir
 
     given = vars(arguments)
-    keys = ("force", "dtype", "weights_only", "world_size", "to_dict", "to_langs", "user_dir")
+    keys = ("force", "dtype", "weights_only", "world_size", "model_parallel_size", "to_dict", "to_langs", "user_dir")
     job = Job(given_in(given), command=words[cut + 1 :], **{key: given[key] for key in keys if key in given})
     try:
         if given.get("user_dir"):

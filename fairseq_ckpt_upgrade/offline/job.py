@@ -23,6 +23,7 @@ class Job:
     dtype: str | None = None
     weights_only: bool = False
     world_size: int | None = None
+    model_parallel_size: int | None = None
     command: Sequence[str] = ()
     to_dict: str | None = None
     to_langs: str | None = None

@@ -28,6 +28,7 @@ def text_part(names: Sequence[str], text: str) -> Part:
     """One text under several names."""
 
     def write(folder: Path, advance: Advance) -> None:
+        (folder / names[0]).parent.mkdir(exist_ok=True)
         (folder / names[0]).write_bytes(text.encode())
         for name in names[1:]:
             try:
@@ -47,6 +48,8 @@ class Output:
     nbytes: int
     # What is done in the staging folder once all the parts are there.
     finish: Callable[[Path], None] = lambda folder: None
+    # What it is written as, where that is a set.
+    form: str = ""
 
     def _write_share(self, folder: Path, advance: Advance, rank: int = 0, size: int = 1) -> None:
         with writing(self.destination.path):

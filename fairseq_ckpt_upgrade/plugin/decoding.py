@@ -24,7 +24,8 @@ from ..live.load_into import load_weights
 from ..opening import exists, is_torch_file, read_checkpoint
 from ..options import Options
 from ..storage.inputs import close_all
-from .options import decoding_options, settings_of
+from .joined import pad_dictionaries, tokenizer_as_data
+from .options import decodes_in_a_pipeline, decoding_options, settings_of
 from .remote import local_path
 from .stored_settings import complete_task_settings, predated_switches, repairs
 from .training import forget_layers_to_keep
@@ -97,6 +98,7 @@ def _build(checkpoint: Checkpoint, overrides: dict[str, Any], task: Any) -> tupl
         task = tasks.setup_task(cfg.task, **({"from_checkpoint": True} if knows else {}))
     if state.get("task_state"):
         task.load_state_dict(state["task_state"])
+    pad_dictionaries(task, checkpoint)
     known = {"from_checkpoint": True} if "from_checkpoint" in inspect.getfullargspec(task.build_model).args else {}
     model = task.build_model(cfg.model, **known)
     model.set_num_updates(checkpoint.updates)
@@ -125,13 +127,14 @@ def _load_through_engine() -> None:
     ) -> Any:
         paths = [local_path(f"{stem}{suffix or ''}{extension}") for stem, extension in map(os.path.splitext, filenames)]
         parallel = "-model_part-" in (suffix or "") or (num_shards > 1 and not all(map(exists, paths)))
-        if state is not None or parallel:
+        if state is not None or parallel or decodes_in_a_pipeline(arg_overrides):
             return original(filenames, arg_overrides, task, strict, suffix, num_shards, state)
         options = decoding_options(arg_overrides)
         models, cfg = [], None
         for path in paths:
-            checkpoint = read_checkpoint(path)
-            model, cfg, task = _build(checkpoint, dict(arg_overrides or {}), task)
+            checkpoint = read_checkpoint(path, experts=False)
+            with tokenizer_as_data(checkpoint, arg_overrides or {}) as overrides:
+                model, cfg, task = _build(checkpoint, overrides, task)
             # fairseq turns `strict` off for shards only because it loses their tied weights.
             chosen = options if strict or num_shards > 1 else lenient(options)
             load_weights(model, checkpoint, chosen, "decode", settings_of(cfg), task)

@@ -25,6 +25,7 @@ from ..options import Options, add_arguments, given_in
 _REFUSED = 2
 # The running command's options. Decoding gets no configuration that could carry them.
 _command_options: dict[str, Any] = {}
+_command_flags: dict[str, Any] = {}
 
 
 def plain(cfg: Any) -> Any:
@@ -45,6 +46,10 @@ def training_options(cfg: Any) -> Options:
 
 def decoding_options(overrides: Mapping[str, Any] | None) -> Options:
     return Options.of({**_command_options, **given_in(overrides or {})})
+
+
+def decodes_in_a_pipeline(overrides: Mapping[str, Any] | None) -> bool:
+    return bool({**_command_flags, **(overrides or {})}.get("pipeline_model_parallel"))
 
 
 def _tell(error: UpgradeError) -> None:
@@ -98,6 +103,7 @@ def _add_options() -> None:
         parsed = original(parser, *arguments, **keywords)
         _command_options.clear()
         namespace = parsed[0] if isinstance(parsed, tuple) else parsed
+        _command_flags.update(vars(namespace))
         if hasattr(namespace, "path"):
             _command_options.update(given_in(vars(namespace)))
         return parsed

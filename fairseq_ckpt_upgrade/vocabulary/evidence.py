@@ -12,6 +12,7 @@ from ..catalog import tasks
 from ..catalog.published import PUBLISHED, published_by_name, recognise_published
 from ..catalog.structure import sealed
 from ..checkpoint import seal
+from ..checkpoint.joined import with_padding
 from ..checkpoint.record import RECORD_KEY
 from ..checkpoint.symbols import MASK, SPECIALS, Vocabulary, todays_codes
 from ..checkpoint.value import Checkpoint
@@ -21,6 +22,7 @@ from ..report import few
 from ..tensors.lazy import Weights
 from .nearby_files import Surroundings, recorded_by_task
 from .text_files import parse_languages, read_dictionary, read_languages
+from .tokenizer_files import are_numbers, read_tokenizer, tokenizer_file
 
 _ANY_TAIL: tuple[tuple[str, ...], ...] = ((), (MASK,))
 
@@ -96,7 +98,12 @@ class _Inquiry:
 
     def _words_in(self, path: str, label: str) -> _Words:
         declared = self._given_codes or tasks.listed(self.settings.get("langs"))
-        return _Words(Vocabulary.of_symbols(read_dictionary(path), declared), label, path)
+        words = Vocabulary.of_symbols(read_dictionary(path), declared)
+        appends = self.task is None or self.task.has_languages or self.task.tail
+        return _Words(words if appends else self._padded(words), label, path)
+
+    def _padded(self, vocabulary: Vocabulary) -> Vocabulary:
+        return with_padding(vocabulary, self.rows, self.checkpoint.trainer_state)
 
     @functools.cached_property
     def _dictionaries(self) -> list[_Words]:
@@ -108,6 +115,11 @@ class _Inquiry:
                 found.append(self._words_in(path, label))
             except UpgradeError as error:
                 self.warnings.append(f"Not used as evidence: {error}")
+        if not (found or (self.target and are_numbers(self.target.words))) and (
+            file := tokenizer_file(self.checkpoint)
+        ):
+            self.files.append(file)
+            found.append(_Words(self._padded(Vocabulary.of_symbols(read_tokenizer(file))), f"{file}, its tokenizer"))
         return found
 
     def from_record(self) -> Evidence | None:
@@ -246,7 +258,7 @@ class _Inquiry:
                 base = words.vocabulary
                 added = self._spelled([code for code in ending.codes if code not in base.codes])
                 for tail in ending.tails:
-                    whole = base.followed_by(added, tail)
+                    whole = self._padded(base.followed_by(added, tail))
                     if len(whole) == self.rows and (ending.codes or self._no_language_hides(base, tail)):
                         self._check_against_stored(ending)
                         label = "in that dictionary" if base.languages and not added else ending.label

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 
 from ...catalog.renamed import settings_to_repair
 from ...checkpoint.value import Checkpoint, learned
+from ...downloads import unpacked
 from ...errors import UpgradeError
-from ...formats.fairseq_file.shards import Disk, set_name
+from ...formats.fairseq_file.shards import Disk
 from ...opening import read_checkpoint
+from ...parts.find import whole_name
 from ...plan.make import Plan
 from ...report import few, fold
 from ...storage.atomic import Destination
@@ -31,9 +33,9 @@ _SAVE = re.compile(r"checkpoint(\d+|_\d+_\d+|_last)\.pt")
 
 def _last_saves(folder: str, count: int) -> list[Checkpoint]:
     """By update count. One save often has several names."""
-    if not os.path.isdir(folder):
+    if not os.path.isdir(place := unpacked(folder)[0]):
         raise UpgradeError("--last takes the folder that a run saved into.", path=folder)
-    names = {set_name(name) for name in Disk().names_in(folder)}
+    names = {whole_name(name) for name in Disk().names_in(place)}
     paths = [os.path.join(folder, name) for name in sorted(names) if _SAVE.fullmatch(name)]
     saves = {read_checkpoint(path).updates: path for path in reversed(paths)}
     if len(saves) < count:

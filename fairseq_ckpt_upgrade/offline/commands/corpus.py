@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Callable
 
 from ...catalog import tasks
+from ...checkpoint.joined import JOINED_KEY
 from ...checkpoint.symbols import SPECIALS, Vocabulary, language_code
 from ...checkpoint.value import Checkpoint
 from ...errors import UpgradeError
@@ -48,6 +49,7 @@ def _folder(
         texts = {**dictionary_parts(plan, counts), **language_part(plan)}
     changes = {key: value for key, value in portable_settings(plan).items() if plan.result.settings.get(key) != value}
     change_settings(plan, changes)
+    plan.result.trainer_state.pop(JOINED_KEY, None)  # its settings name the training machine's paths
     parts, nbytes = one_file(plan, job, _MODEL)
     parts += [text_part(*item) for item in texts.items()]
     names = [_MODEL, *(name for names in texts for name in names)]

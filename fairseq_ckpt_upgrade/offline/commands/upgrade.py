@@ -1,4 +1,4 @@
-"""`upgrade`, `merge` and `reshard`: a checkpoint as one fairseq file, or as a set of shards."""
+"""`upgrade`, `merge` and `reshard`: a checkpoint as one fairseq file, or as a set of shards or parts."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ...catalog.duplicates import UNLOADABLE, copied_from, in_model_order, with_duplicates
 from ...catalog.tasks import without_blocks
+from ...checkpoint.joined import JOINED_KEY
 from ...checkpoint.value import Checkpoint, OptimizerState, UnnamedState
 from ...errors import UpgradeError
 from ...formats.fairseq_file.shards import set_name, shard_path
@@ -17,10 +18,12 @@ from ...formats.fairseq_file.writer import shard_files, single_file
 from ...formats.torch_file.writer import TorchArchive
 from ...formats.torch_file.zip_writer import stamp_as_a_set
 from ...opening import read_checkpoint
+from ...parts.find import whole_name
 from ...plan.make import Plan
 from ...storage import limits
 from ...storage.atomic import Advance, Destination, Part
 from ..conversion import change_settings, convert
+from ..in_parts import files_in_parts, holds, padded_dictionaries, writes_parts
 from ..job import Job
 from ..output import Output, text_part
 from ..portable import dictionary_parts
@@ -52,7 +55,13 @@ def _tell_which_fairseq(plan: Plan, job: Job) -> bool:
     blocks = result.layout.blocks if result.layout else state.blocks if isinstance(state, OptimizerState) else None
     duplicated = any(copied_from(member.name, result.weights) for block in blocks or () for member in block.members)
     if blocks and (job.world_size or state is not None):
-        which = "the installed fairseq" if job.command else "the fairseq that wrote the input"
+        which = (
+            "the installed fairseq"
+            if job.command
+            else "a fairseq"
+            if JOINED_KEY in result.trainer_state
+            else "the fairseq that wrote the input"
+        )
         kind = "has" if duplicated else "lacks"
         what = "shards are" if job.world_size else "optimizer state is"
         plan.report.notes.append(
@@ -100,30 +109,43 @@ def _shards(plan: Plan, source: Checkpoint, job: Job, name: str, count: int) -> 
     return [functools.partial(write, rank) for rank in range(count)], nbytes
 
 
-def _destination(path: str, job: Job, inputs: list[str], beside: Sequence[str] = ()) -> Destination:
+def _files(plan: Plan, source: Checkpoint, job: Job, name: str) -> tuple[list[Part], int, list[str]]:
+    """What writes them, their size and, if they are a set, their names."""
+    if (job.world_size or 1) * (job.model_parallel_size or 1) > limits.WORLD_SIZE:
+        raise UpgradeError(f"--world-size is at most {limits.WORLD_SIZE}, the ranks of all parts together.")
+    if writes_parts(plan, job):
+        _count_position_for(plan, job.world_size)
+        files, nbytes = files_in_parts(plan, job, name)
+        return list(files.values()), nbytes, list(files)
+    if count := job.world_size:
+        return (*_shards(plan, source, job, name, count), [shard_path(name, rank) for rank in range(count)])
+    return (*one_file(plan, job, name), [])
+
+
+def _destination(path: str, job: Job, inputs: list[str], beside: Sequence[str], key: str | None) -> Destination:
+    """`key` is the first file, if the output is a set."""
     name = os.path.basename(path)
     if not name:
         raise UpgradeError("it is a folder. Name a file to write.", path=path)
-    if job.world_size is None:
+    if key is None:
         return Destination(path, Path(path).parent, name, {name, *beside}.__contains__, job.force, inputs)
-    if job.world_size > limits.WORLD_SIZE:
-        raise UpgradeError(f"--world-size is at most {limits.WORLD_SIZE}.")
-    if set_name(name) != name:
-        raise UpgradeError(f"shards get their numbers from us. Pass -o {set_name(path)}", path=path)
+    without_numbers = set_name if key == shard_path(name, 0) else whole_name
+    if without_numbers(name) != name:
+        what = "shards" if without_numbers is set_name else "parts"
+        raise UpgradeError(f"{what} get their numbers from us. Pass -o {without_numbers(path)}", path=path)
 
     def replaces(other: str) -> bool:
-        return other in beside or (other != name and set_name(other) == name)
+        return other in beside or (other != name and without_numbers(other) == name)
 
-    return Destination(path, Path(path).parent, shard_path(name, 0), replaces, job.force, inputs)
+    return Destination(path, Path(path).parent, key, replaces, job.force, inputs)
 
 
-def _namesake_warnings(output: str, sharded: bool) -> list[str]:
-    """A single file and a shard set can have one name, and writing one never removes the other."""
-    if sharded and os.path.isfile(output):
-        return [
-            f"{output} exists too, and that name opens it. Remove it, or name {shard_path(output, 0)} for this set."
-        ]
-    if not sharded and set_name(output) == output and os.path.isfile(first := shard_path(output, 0)):
+def _namesake_warnings(output: str, key: str | None) -> list[str]:
+    """A single file and a set can have one name, and writing one never removes the other."""
+    if key and os.path.isfile(output):
+        first = os.path.join(os.path.dirname(output), key)
+        return [f"{output} exists too, and that name opens it. Remove it, or name {first} for this set."]
+    if not key and set_name(output) == output and os.path.isfile(first := shard_path(output, 0)):
         return [
             f"{first} exists too, and --restore-file {output} may take that set. Move the set, or rename this file."
         ]
@@ -143,21 +165,21 @@ def upgrade(path: str, output: str, job: Job) -> Output:
             plan.report.warnings.append(
                 "It has no tokenizer.json or vocab.json, so no dictionary was written. Download one of them."
             )
+    texts.update({} if job.to_dict or job.command else padded_dictionaries(plan, output))
     folder = Path(output).parent
     # Two conversions of one model share their dictionary, which then stays as an input does.
-    kept = {name: str(folder / name) for names, text in texts.items() for name in names if _holds(folder / name, text)}
+    kept = {name: str(folder / name) for names, text in texts.items() for name in names if holds(folder / name, text)}
     texts = {new: text for names, text in texts.items() if (new := tuple(n for n in names if n not in kept))}
     beside = [each for names in texts for each in names]
     if beside:
         plan.report.notes.append(f"Written beside it: {', '.join(beside)}.")
-    destination = _destination(output, job, [*inputs_of([source], [plan], job), *kept.values()], beside)
-    plan.report.warnings += _namesake_warnings(output, bool(job.world_size))
-    parts, nbytes = _shards(plan, source, job, name, job.world_size) if job.world_size else one_file(plan, job, name)
+    parts, nbytes, members = _files(plan, source, job, name)
+    key = members[0] if members else None
+    entries = [Path(each).parts[0] for each in beside]
+    destination = _destination(output, job, [*inputs_of([source], [plan], job), *kept.values()], entries, key)
+    plan.report.warnings += _namesake_warnings(output, key)
     result = Output(destination, plan.report, [source], [*parts, *(text_part(*item) for item in texts.items())], nbytes)
-    if count := job.world_size:
-        result.finish = lambda staging: stamp_as_a_set([staging / shard_path(name, rank) for rank in range(count)])
+    if members:
+        result.finish = lambda staging: stamp_as_a_set([staging / member for member in members])
+        result.form = f"{len(members)} {'shards' if key == shard_path(name, 0) else 'files'}"
     return result
-
-
-def _holds(path: Path, text: str) -> bool:
-    return os.access(path, os.R_OK) and path.is_file() and path.read_bytes() == text.encode()
