@@ -51,8 +51,16 @@ def extracted_files(cache):
 
 @pytest.mark.parametrize(
     ("name", "form"),
-    [("a.tar.gz", "gztar"), ("a.tgz", "gztar"), ("a.tar.bz2", "bztar"), ("a.tar", "tar"), ("a.zip", "zip"), ("a", "tar"), ("a.pt", "zip")],
-)  # fmt: skip
+    [
+        ("a.tar.gz", "gztar"),
+        ("a.tgz", "gztar"),
+        ("a.tar.bz2", "bztar"),
+        ("a.tar", "tar"),
+        ("a.zip", "zip"),
+        ("a", "tar"),
+        ("a.pt", "zip"),
+    ],
+)
 def test_an_archive_opens_with_its_dictionaries_and_times(name, form, folder, cache):
     archive = packed(folder, name, form)
     opened = open_checkpoint(archive)
@@ -66,7 +74,8 @@ def test_an_archive_opens_with_its_dictionaries_and_times(name, form, folder, ca
 
 
 def test_every_command_takes_an_archive_or_a_folder(folder, tmp_path):
-    (tmp_path / "text").write_text(" ".join(made_up.words_of(folder / "dict.src.txt")[:5]) + " new\n")
+    words = [word for side in ("src", "tgt") for word in made_up.words_of(folder / f"dict.{side}.txt")[:5]]
+    (tmp_path / "text").write_text(" ".join(words) + " new\n")
     for number, source in enumerate((packed(folder), folder)):
         out = tmp_path / str(number)
         assert json.loads(tool("inspect", source, "--json"))["vocabularies"][0]["words"]

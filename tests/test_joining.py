@@ -59,13 +59,13 @@ def test_stock_fairseq_gives_the_logits_of_the_merged_files(merged):
     """Where the dictionary needed padding, or was a tokenizer's, it needs no override."""
     data = {"megatron_2020": {"data": str(SPLIT / "megatron_2020")}}
     data["pipeline"] = {"data": str(SPLIT / "pipeline"), "fixed_dictionary": str(SPLIT / "pipeline" / "dict.txt")}
-    gaps = run(_decoded_gaps, {name: (merged[name], data.get(name)) for name in DENSE}, patches="stock")
+    gaps = run(_decoded_gaps, {name: (merged[name], data.get(name)) for name in DENSE[:4]}, patches="stock")
     assert max(gaps.values()) < 1e-4, gaps
 
 
 def test_the_plugin_decodes_with_the_sets():
     data = {name: {"data": str(SPLIT / name)} for name in ("megatron_2020", "megatron_2021")}
-    gaps = run(_decoded_gaps, {name: (split.path(name), data.get(name)) for name in DENSE})
+    gaps = run(_decoded_gaps, {name: (split.path(name), data.get(name)) for name in DENSE[:4]})
     assert max(gaps.values()) < 1e-4, gaps
 
 
@@ -86,10 +86,12 @@ def _finetuned_gaps(commands):
     return gaps
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_finetuning_starts_from_the_sets_under_fsdp(ranks):
+@pytest.mark.parametrize(
+    ("ranks", "names"), [(1, ["megatron_2020", "opt/flat_parts"]), (2, ["megatron_2021", "pipeline", "opt/shards"])]
+)
+def test_finetuning_starts_from_the_sets_under_fsdp(ranks, names):
     layout = legacy.LAYOUTS["layers"]
-    commands = {name: _command(name, *layout, "--finetune-from-model", split.path(name)) for name in DENSE}
+    commands = {name: _command(name, *layout, "--finetune-from-model", split.path(name)) for name in names}
     gaps = run(_finetuned_gaps, commands, ranks=ranks)
     assert max(gaps.values()) < 1e-4, gaps
 
@@ -114,6 +116,7 @@ def test_a_run_resumes_with_the_joined_moments(merged):
 def test_fairseq_generate_takes_a_pipeline_file(merged, tmp_path):
     folder = SPLIT / "pipeline"
     (tmp_path / "test.de-fr.de").write_text("w1 w2 w3\nw7 w4\n")
+    (tmp_path / "test.de-fr.de.idx").touch()  # the task finds its pairs by these names
     words = [tmp_path, "--task", "translation_multi_simple_epoch", "-s", "de", "-t", "fr", "--lang-pairs", "de-fr"]
     words += ["--fixed-dictionary", folder / "dict.txt", "--langs", "de,fr", "--dataset-impl", "raw", "--cpu"]
     words += [

@@ -68,7 +68,6 @@ def _add_output(name: str, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--to-dict", metavar="FILE[,FILE]", help="the new dictionary (source, target)")
         parser.add_argument("--to-langs", metavar="LIST", help="the new languages, in row order")
     if name in ("upgrade", "reshard"):
-        required = name == "reshard"
         parser.add_argument(
             "--world-size", type=_count, metavar="N", help="write N FSDP shards or, for experts, the files of N ranks"
         )

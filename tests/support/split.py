@@ -49,9 +49,10 @@ def assert_whole(content, expected):
     assert_equal(content["model"], weights)
     if "last_optimizer_state" in content:
         state = content["last_optimizer_state"]["state"]
+        order = [name for name in expected["weights"] if name in expected["exp_avg"]]
         for key in MOMENTS:
             assert len(state) == len(expected[key])
-            assert_equal({name: state[index][key] for index, name in enumerate(expected[key])}, expected[key])
+            assert_equal({name: state[index][key] for index, name in enumerate(order)}, expected[key])
 
 
 def assert_same_file(ours, theirs):

@@ -18,7 +18,7 @@ from .zip_writer import STAMP
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _BIG_ENDIAN = "it was written on a big-endian machine, which we don't read."
-_ARCHIVE = "it is compressed, and no whole tar or zip archive. Extract it, and name the checkpoint."
+_ARCHIVE = "it is compressed, and no whole tar or zip archive. Extract it or, if that fails, download it again."
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
