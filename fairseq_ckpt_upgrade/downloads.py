@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from typing import Callable
 
 from .errors import UpgradeError
 from .formats.fairseq_file.reader import todays_state
-from .formats.fairseq_file.shards import set_name
+from .formats.fairseq_file.shards import Disk, set_name
 from .formats.torch_file.reader import read_torch_file, starts_as_torch
 from .parts.find import PART, RANK, SHARED, kind_of, whole_name
 from .storage.archive_members import is_archive
@@ -17,6 +18,7 @@ from .storage.archives import extracted, split_at_archive
 from .storage.inputs import blaming
 
 _EXTENSIONS = (".pt", ".pth", ".ckpt")
+_DICTIONARY = re.compile(r"(.*_)?dict(ionary)?(\..+)?\.txt")
 _DEEPEST = 6
 _MOST_LISTED = 20
 
@@ -90,6 +92,19 @@ def checkpoints_in(folder: str, is_one: Callable[[list[str]], bool]) -> list[str
     return found or [
         path for path in _distinct(list(filter(_starts_as_torch, paths))) if not _holds_something_else(path)
     ]
+
+
+def has_dictionary(folder: str) -> bool:
+    return any(map(_DICTIONARY.fullmatch, Disk().names_in(folder)))
+
+
+def dictionary_folder(download: str, checkpoint: str) -> str | None:
+    """The one folder of a download that has dictionaries, unless the checkpoint's own has some."""
+    if has_dictionary(checkpoint if os.path.isdir(checkpoint) else os.path.dirname(checkpoint)):
+        return None
+    files = _walk(download, lambda _: False)
+    folders = {os.path.dirname(path) for path in files if _DICTIONARY.fullmatch(os.path.basename(path))}
+    return folders.pop() if len(folders) == 1 else None
 
 
 def the_only(found: list[str], folder: str, named: str) -> str:

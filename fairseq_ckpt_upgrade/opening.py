@@ -10,7 +10,7 @@ from .bridges.transformers.config import to_settings
 from .bridges.transformers.folder import CONFIG, WEIGHTS, from_transformers, read_pickled
 from .catalog.parts import NOT_IN_THIS_FAIRSEQ, has_experts
 from .checkpoint.value import Checkpoint
-from .downloads import checkpoints_in, the_only, unpacked
+from .downloads import checkpoints_in, dictionary_folder, the_only, unpacked
 from .errors import UpgradeError
 from .formats import json_record, safetensors_file
 from .formats.dcp.reader import METADATA, read_dcp
@@ -166,6 +166,8 @@ def read_checkpoint(path: str, disk: Disk | None = None, experts: bool = True) -
     if not experts and has_experts(named.weights):
         raise UpgradeError(NOT_IN_THIS_FAIRSEQ, path=path)
     checkpoint = completed(named, found, disk, functools.partial(_read_one, disk=disk))
+    if archive or os.path.isdir(path):
+        checkpoint.dictionary_folder = dictionary_folder(unpacked(archive or path)[0], found)
     if archive:
         checkpoint.companions.append(archive)
         checkpoint.notes.append(f"It was extracted from {archive}.")

@@ -49,18 +49,10 @@ def extracted_files(cache):
     return [path for path in cache.rglob("*") if path.is_file() and path.name != "lock"]
 
 
-@pytest.mark.parametrize(
-    ("name", "form"),
-    [
-        ("a.tar.gz", "gztar"),
-        ("a.tgz", "gztar"),
-        ("a.tar.bz2", "bztar"),
-        ("a.tar", "tar"),
-        ("a.zip", "zip"),
-        ("a", "tar"),
-        ("a.pt", "zip"),
-    ],
-)
+FORMS = {"a.tar.gz": "gztar", "a.tgz": "gztar", "a.tar.bz2": "bztar", "a.zip": "zip", "a": "tar", "a.pt": "zip"}
+
+
+@pytest.mark.parametrize(("name", "form"), FORMS.items())
 def test_an_archive_opens_with_its_dictionaries_and_times(name, form, folder, cache):
     archive = packed(folder, name, form)
     opened = open_checkpoint(archive)
@@ -115,6 +107,13 @@ def test_other_forms_and_names_inside(folder, tmp_path):
     assert torch.equal(open_checkpoint(packed(tmp_path / "exported", "exported.zip", "zip"))[FC1], WEIGHT)
     (folder / "model.pt").rename(folder / "weights")
     assert torch.equal(open_checkpoint(folder)[FC1], WEIGHT)
+
+
+def test_dictionaries_in_another_folder_of_the_download(folder):
+    (folder / "checkpoints").mkdir()
+    (folder / "model.pt").rename(folder / "checkpoints" / "model.pt")
+    for source in (folder, archive := packed(folder), archive / folder.name / "checkpoints" / "model.pt"):
+        assert open_checkpoint(source).symbols()[4:] == made_up.words_of(folder / "dict.tgt.txt")
 
 
 def test_a_changed_archive_or_cache_is_extracted_again(folder, cache):

@@ -64,8 +64,7 @@ def test_stock_fairseq_gives_the_logits_of_the_merged_files(merged):
 
 
 def test_the_plugin_decodes_with_the_sets():
-    data = {name: {"data": str(SPLIT / name)} for name in ("megatron_2020", "megatron_2021")}
-    gaps = run(_decoded_gaps, {name: (split.path(name), data.get(name)) for name in DENSE[:4]})
+    gaps = run(_decoded_gaps, {name: (split.path(name), None) for name in DENSE[:4]})
     assert max(gaps.values()) < 1e-4, gaps
 
 

@@ -76,6 +76,8 @@ class Checkpoint:
     files: list[Any] = field(default_factory=list)
     # The other files that were read for it: an index, a configuration, a tokenizer.
     companions: list[str] = field(default_factory=list)
+    # Where a download keeps its dictionaries, if not beside the checkpoint.
+    dictionary_folder: str | None = None
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

@@ -15,6 +15,7 @@ from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleE
 from ..catalog.renamed import PATH_SETTINGS, settings_to_repair
 from ..catalog.tasks import listed, without_blocks
 from ..checkpoint.value import Checkpoint
+from ..downloads import has_dictionary
 from ..errors import UpgradeError
 
 
@@ -23,9 +24,10 @@ def _moved_paths(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> dict[s
     settings = checkpoint.settings
     beside = checkpoint.path if os.path.isdir(checkpoint.path) else os.path.dirname(checkpoint.path) or "."
     data = str(overrides.get("data") or next(iter(listed(settings.get("data"))), "")).split(os.pathsep)[0]
-    changes: dict[str, Any] = (
-        {} if os.path.exists(data) or "data" in overrides or "data" not in settings else {"data": beside}
-    )
+    beside = checkpoint.dictionary_folder or beside
+    # A stored "." exists on every machine.
+    usable = os.path.exists(data) and (has_dictionary(data) or not has_dictionary(beside))
+    changes: dict[str, Any] = {} if usable or "data" in overrides or "data" not in settings else {"data": beside}
     for key in PATH_SETTINGS:
         stored = settings.get(key)
         if key not in overrides and isinstance(stored, str) and stored and not os.path.exists(stored):

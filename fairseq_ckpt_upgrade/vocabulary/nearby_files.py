@@ -38,7 +38,7 @@ class Surroundings:
     @property
     def _folder(self) -> str:
         path = self.checkpoint.path
-        return path if os.path.isdir(path) else os.path.dirname(path)
+        return self.checkpoint.dictionary_folder or (path if os.path.isdir(path) else os.path.dirname(path))
 
     def _dictionaries_in(self, folder: str) -> Iterator[str]:
         settings = self.checkpoint.settings
