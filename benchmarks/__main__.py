@@ -23,6 +23,7 @@ from .measuring import CACHES, Figures, compare, run
 OURS = ["fairseq-ckpt-upgrade"]
 _COUNTING = "from fairseq_ckpt_upgrade.cli import main; assert not main(); print(open('/proc/self/io').read())"
 PEER = [sys.executable, "-m", "benchmarks.peers"]
+IN_PARTS = [sys.executable, "-m", "benchmarks.in_parts"]
 
 
 def table(title: str, figures: Mapping[str, Figures], against: Mapping[str, Sequence[str]]) -> None:
@@ -113,6 +114,43 @@ class Bench:
         }
         size = sum(file.stat().st_size for file in files) / 1e9
         table(f"8 shards with Adam state, {size:.1f} GB", compare(jobs, files, self.out, self.repeats, checks), against)
+
+    def _in_parts(self, name: str, maker: Sequence[object], suffixes: Sequence[str]) -> list[Path]:
+        files = [self.folder / name / f"model-{suffix}.pt" for suffix in suffixes]
+        if not files[-1].exists():
+            files[0].parent.mkdir(exist_ok=True)
+            run([*IN_PARTS, maker[0], files[0].parent, *maker[1:]])
+        return files
+
+    def parts(self) -> None:
+        files, to = (
+            self._in_parts("parts", ["tensor_parallel"], [f"model_part-{n}" for n in range(8)]),
+            self.out / "x.pt",
+        )
+        jobs = {
+            "synced copy": self.copy(*files),
+            "merge": [*OURS, "merge", files[0], "-o", to],
+            "reshard to 2 parts": [*OURS, "reshard", files[0], "-o", to, "--model-parallel-size", 2],
+            "script": [*IN_PARTS, "script", to, *files],
+        }
+        against = {"merge": ["synced copy", "script"], "reshard to 2 parts": ["synced copy"]}
+        checks = dict.fromkeys(against, lambda: run([*IN_PARTS, "check_parts", to, *files]))
+        size = sum(file.stat().st_size for file in files) / 1e9
+        table(f"8 tensor-parallel parts, {size:.1f} GB", compare(jobs, files, self.out, self.repeats, checks), against)
+
+    def experts(self) -> None:
+        to, jobs, checks, read = self.out / "x.pt", {}, {}, []
+        for count in (13, 128):
+            files = self._in_parts(
+                f"experts{count}", ["experts", count], ["shared", *(f"rank-{n}" for n in range(count))]
+            )
+            name = f"{count} expert files, {sum(file.stat().st_size for file in files) / 1e9:.2f} GB"
+            jobs.update({f"copy, {name}": self.copy(*files), f"merge, {name}": [*OURS, "merge", files[0], "-o", to]})
+            checks[f"merge, {name}"] = lambda files=files: run([*IN_PARTS, "check_experts", to, *files])
+            read += files
+        small_copy, small, copy, large = jobs
+        against = {small: [small_copy], large: [copy, small]}
+        table("Experts", compare(jobs, read, self.out, self.repeats, checks), against)
 
     def torchrun(self) -> None:
         name, files, _ = self.sharded("with_adam", 8)
@@ -274,7 +312,7 @@ class Bench:
         )
 
 
-SECTIONS = ("start", "upgrade", "shards", "torchrun", "average", "growth", "fsdp")
+SECTIONS = ("start", "upgrade", "shards", "parts", "experts", "torchrun", "average", "growth", "fsdp")
 
 
 def main() -> None:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 
-def _load(path: str | Path) -> dict[str, Any]:
+def read(path: str | Path) -> dict[str, Any]:
     return torch.load(path, map_location="cpu", weights_only=False)
 
 
-def _sync(path: str | Path) -> None:
+def sync(path: str | Path) -> None:
     for file in Path(path).iterdir() if os.path.isdir(path) else [path]:
         with open(file, "rb") as stream:
             os.fsync(stream.fileno())
@@ -33,18 +33,18 @@ def _split(model: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def script(source: str, output: str) -> None:
-    content = _load(source)
+    content = read(source)
     torch.save({**content, "model": _split(content["model"])}, output)
-    _sync(output)
+    sync(output)
 
 
 def consolidate(output: str, *shards: str) -> None:
     from fairscale.nn import FullyShardedDataParallel
 
-    contents = [_load(shard) for shard in shards]
+    contents = [read(shard) for shard in shards]
     weights, metadata = ([content[key] for content in contents] for key in ("model", "fsdp_metadata"))
     torch.save({"model": FullyShardedDataParallel.consolidate_shard_weights(weights, metadata)}, output)
-    _sync(output)
+    sync(output)
 
 
 def dcp(source: str, output: str) -> None:
@@ -57,19 +57,19 @@ def safetensors(source: str, output: str) -> None:
     from safetensors.torch import save_file
 
     save_file(
-        {name: tensor for name, tensor in _load(source)["model"].items() if name != "decoder.embed_tokens.weight"},
+        {name: tensor for name, tensor in read(source)["model"].items() if name != "decoder.embed_tokens.weight"},
         output,
     )
-    _sync(output)
+    sync(output)
 
 
 def load(source: str) -> None:
-    _load(source)
+    read(source)
 
 
 def check(source: str, output: str) -> None:
     """The output's tensors are the legacy file's, split by hand."""
-    expected, path = _split(_load(source)["model"]), Path(output)
+    expected, path = _split(read(source)["model"]), Path(output)
     if (path / ".metadata").exists():
         from torch.distributed import checkpoint
 
