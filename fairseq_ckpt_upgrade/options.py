@@ -72,8 +72,7 @@ class Options:
         options = cls(**given, prefix=prefix)
         if options.new_rows not in (None, *_NEW_ROWS):
             raise UpgradeError(f"{options.flag('new_rows')} is {options.new_rows}. Use one of {', '.join(_NEW_ROWS)}.")
-        if len(options.from_dict) > 2:
-            raise UpgradeError(f"{options.flag('from_dict')} takes one dictionary, or the source's and the target's.")
+        check_dictionary_count(options.flag("from_dict"), options.from_dict)
         return options
 
     def flag(self, name: str) -> str:
@@ -93,6 +92,12 @@ class Options:
 
     def for_own_save(self) -> Options:
         return dataclasses.replace(self, **{name: getattr(Options, name) for name in FOR_PRETRAINED})
+
+
+def check_dictionary_count(flag: str, paths: Collection[str]) -> None:
+    """A model with a dictionary for each language may be given one for each, under fairseq's names for them."""
+    if len(paths) > 2 and not all(fnmatch.fnmatchcase(os.path.basename(path), "dict.*.txt") for path in paths):
+        raise UpgradeError(f"{flag} takes one dictionary, or the source's and the target's.")
 
 
 _KNOWN = {option.name: option for option in dataclasses.fields(Options) if option.metadata}

@@ -8,13 +8,15 @@ from .family import Family, Rows, pattern
 POSITIONS, POSITION_OFFSET = pattern("*embed_positions.weight"), 2
 LENGTHS = ("max_positions", "max_source_positions", "max_target_positions")
 # Settings that change what a model computes, and no shape.
-SHAPELESS = pattern("{activation_fn,no_scale_embedding,{en,de}coder_{attention_heads,normalize_before}}")
+SHAPELESS = pattern(
+    "{activation_fn,no_scale_embedding,{en,de}coder_{attention_heads,normalize_before}}",
+    "{layer_norm_first,normalize,early_exit,src_embedding_copy,weight_softmax,residuals}",
+)
 SIZES = pattern("*_{dim,layers,size,sizes,size_list,channels,groups,vars,cutoff,factor}")
 # A stack without a `version` removes this on loading.
 FINAL_NORM = "layer_norm.weight"
 OFTEN_TIED = pattern("*{embed_tokens,output_projection,lm_head}.weight")
 EMBEDDING = pattern("*embed_tokens.weight")
-QUANTIZED = pattern("*.centroids")
 IN_A_LAYER = pattern("*layers.#.*")
 # What to do where a model's own upgrade method would add or remove these.
 RESTRUCTURED = {

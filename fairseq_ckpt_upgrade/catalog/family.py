@@ -22,6 +22,10 @@ def pattern(*globs: str) -> re.Pattern[str]:
     return re.compile("|".join(glob.translate(_AS_REGEX) for glob in globs) or "(?!)", re.DOTALL)
 
 
+# The side of a classification head. Its rows have no special symbols.
+LABELS = "label"
+
+
 class Rows(NamedTuple):
     """Tensors that depend on the dictionary of `side`."""
 
@@ -55,11 +59,15 @@ class Split(NamedTuple):
 
 
 class Nested(NamedTuple):
-    """A model inside this one. The setting `settings` holds its own, or `path` names its checkpoint."""
+    """A pretrained model inside this one. The setting `path` names its file, and `settings` may hold its own."""
 
     prefix: str
-    settings: str
     path: str
+    settings: str = ""
+    # Its settings that the outer model's replace, by the outer name.
+    passed: tuple[tuple[str, str], ...] = ()
+    # Those that must be equal in both.
+    shared: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -77,5 +85,9 @@ class Family:
     ties: tuple[Tie, ...] = ()
     # The settings that build it, in the order in which they are printed. Those of `ties` need not be listed.
     sizes: tuple[Size | Tie, ...] = ()
+    # Whether its tensors alone say what builds it. Otherwise the file must store its settings.
+    measurable: bool = False
+    # Whether it is configured by hydra. Its settings are then its stored fields.
+    hydra: bool = False
     splits: tuple[Split, ...] = ()
     nested: tuple[Nested, ...] = ()

@@ -7,31 +7,58 @@ from typing import Any
 
 _ARCHITECTURES = {"denoising_large": "mbart_large", "denoising_base": "mbart_base", "audio_cpc": "wav2vec"}
 _TASKS = {"speech_pretraining": "audio_pretraining"}
+# A task that was split in two, by the architectures that went to the new one.
+_SPLIT_TASKS = {
+    **{("audio_pretraining", arch): "audio_finetuning" for arch in ("wav2vec_ctc", "wav2vec_seq2seq")},
+    **{("masked_lm", arch): "legacy_masked_lm" for arch in ("masked_lm", "bert_base", "bert_large", "xlm_base")},
+}
+_CRITERIA = {"masked_lm_loss": "legacy_masked_lm_loss"}
 # Files that a task reads when it is set up.
 PATH_SETTINGS = ("lang_dict", "fixed_dictionary", "source_dict", "target_dict")
+# Files that only give a new model its first values.
+INITIALISING = (
+    *(form.format(stack) for form in ("{}_embed_path", "load_pretrained_{}_from") for stack in ("encoder", "decoder")),
+    "pretrained_xlm_checkpoint",
+)
 
 
 def todays_architecture(name: Any) -> str | None:
     return _ARCHITECTURES.get(name, name) if isinstance(name, str) else None
 
 
-def todays_task(name: Any) -> str | None:
-    return _TASKS.get(name, name) if isinstance(name, str) else None
+def todays_task(settings: Mapping[str, Any]) -> str | None:
+    if not isinstance(name := settings.get("task"), str):
+        return None
+    old = name != "masked_lm" or settings.get("criterion") in _CRITERIA
+    return _SPLIT_TASKS.get((name, str(settings.get("arch"))), _TASKS.get(name, name)) if old else name
 
 
 def renamed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings to change, with their new values."""
-    todays = {"arch": todays_architecture(settings.get("arch")), "task": todays_task(settings.get("task"))}
+    todays = {"arch": todays_architecture(settings.get("arch")), "task": todays_task(settings)}
+    todays["criterion"] = _CRITERIA.get(str(settings.get("criterion")))
     return {key: value for key, value in todays.items() if value is not None and value != settings[key]}
 
 
+def without_files(keys: Collection[str]) -> dict[str, Any]:
+    """The changes after which a model is built without these of `INITIALISING`."""
+    return {**dict.fromkeys(keys), **({"arch": "transformer"} if "pretrained_xlm_checkpoint" in keys else {})}
+
+
 def settings_to_repair(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """Also what the weights contradict: the first mBART upload has embedding norms that its settings don't build."""
+    """Also those that contradict the weights, or that the file is too old to have."""
     changes = renamed_settings(settings)
-    if (
-        "encoder.layernorm_embedding.weight" in names
-        and settings.get("arch")
-        and not settings.get("layernorm_embedding")
-    ):
+    if not settings.get("arch"):
+        return changes
+    # The first mBART upload has embedding norms that its settings don't build.
+    if "encoder.layernorm_embedding.weight" in names and not settings.get("layernorm_embedding"):
         changes["layernorm_embedding"] = True
+    # Before it had language tokens, this task also stored its first pair, as if only that were to be built.
+    if settings.get("task") == "multilingual_translation" and "decoder_langtok" not in settings:
+        changes.update(encoder_langtok=None, decoder_langtok=False, source_lang=None, target_lang=None)
+    # Under these, a transformer adds an output matrix on loading that it has no place for.
+    if "decoder.adaptive_softmax.version" in names and "decoder.embed_tokens.weight" in names:
+        sharing = ("share_all_embeddings", "share_decoder_input_output_embed")
+        is_transformer = "decoder.layers.0.self_attn.out_proj.weight" in names
+        changes.update({key: False for key in sharing if settings.get(key) and is_transformer})
     return changes

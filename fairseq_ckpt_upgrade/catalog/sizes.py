@@ -60,8 +60,37 @@ class Stored(NamedTuple):
         return value if self.default is None or not known else value or self.default
 
 
-Size = Union[Layers, Dimension, Switch, Stored]
+class Spelled(NamedTuple):
+    """A stored setting whose flag takes even True and False as a value."""
+
+    setting: str
+
+    def read(self, shapes: Shapes, known: Settings) -> Any:
+        return None if known.get(self.setting) is None else str(known[self.setting])
 
 
-def stored(settings: str, default: Any = None, only_with: tuple[str, ...] = ()) -> tuple[Stored, ...]:
+class Implied(NamedTuple):
+    """The `value` that a setting has wherever the file has `tensor`."""
+
+    setting: str
+    value: Any
+    tensor: str
+
+    def read(self, shapes: Shapes, known: Settings) -> Any:
+        return self.value if self.tensor in shapes else None
+
+
+Size = Union[Layers, Dimension, Switch, Stored, Spelled, Implied]
+
+
+def stored(settings: str, default: Any = None, only_with: tuple[str, ...] = ()) -> tuple[Size, ...]:
     return tuple(Stored(setting, default, only_with) for setting in settings.split())
+
+
+def spelled(settings: str) -> tuple[Size, ...]:
+    return tuple(map(Spelled, settings.split()))
+
+
+def of_stacks(settings: str, stacks: str = "encoder decoder") -> str:
+    """`layers` as `encoder_layers decoder_layers`."""
+    return " ".join(f"{stack}_{setting}" for stack in stacks.split() for setting in settings.split())

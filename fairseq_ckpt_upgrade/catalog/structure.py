@@ -13,7 +13,9 @@ from .conventions import ANY_MODEL, EMBEDDING, IN_A_LAYER
 from .duplicates import copied_from
 from .families import FAMILIES
 from .family import Family, Rows, Tie, pattern
+from .fields import fields_of
 from .sizes import Settings, Shapes, Size, Stored
+from .stale import FOR_TRAINING
 
 _PAIR = re.compile(r"models\.([^.-]+)-([^.]+)\.(encoder|decoder)\.")
 
@@ -98,9 +100,18 @@ class Structure:
                 if tie.holds(settings) and not self._has(prefix, *tie.replaced_by):
                     yield prefix + tie.alias, prefix + tie.name
 
-    def settings(self, shapes: Shapes, ties: Mapping[str, str], stored: Settings) -> dict[str, Any]:
-        """Those that build the model. Its tensors have the last word, and None stands for what nothing shows."""
+    def settings(
+        self, shapes: Shapes, ties: Mapping[str, str], stored: Settings, model_fields: Iterable[str] = ()
+    ) -> dict[str, Any]:
+        """Those that build the model. Its tensors have the last word, and None stands for what nothing shows.
+
+        `model_fields` are those of a hydra model whose dataclass fairseq doesn't have.
+        """
         sizes = [size for family in self.families.get("", ()) for size in (*family.sizes, *family.ties)]
+        if self.main and self.main.hydra:
+            left_out = {"_name", "data", *(key for each in self.main.nested for key in (each.path, each.settings))}
+            keys = fields_of("model", str(stored.get("arch"))) or model_fields
+            sizes += [Stored(key) for key in keys if key not in left_out and not FOR_TRAINING.fullmatch(key)]
         return measure(sizes, shapes, ties, stored)
 
 

@@ -1,4 +1,4 @@
-"""fairseq's tasks: the rows that each appends to a dictionary, and the flags that make it do so again."""
+"""fairseq's tasks: where each reads its dictionaries, the rows that it adds, and the flags that make it do so again."""
 
 from __future__ import annotations
 
@@ -6,9 +6,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..checkpoint.symbols import DATA_TAGS, MASK, language_code
+from .families.wav2vec import CLUSTERS
+from .family import LABELS
+from .renamed import todays_task
 from .sizes import Dimension, Size, Stored, stored
 
 MULTILINGUAL = "translation_multi_simple_epoch"
+# A speech task's settings that its model takes over.
+GIVEN_TO_MODELS = ("normalize", "autoregressive", "label_rate")
+# Stands for the side of each language in `lang_pairs`.
+EACH_LANGUAGE = "*"
 
 
 class Task(NamedTuple):
@@ -19,29 +26,65 @@ class Task(NamedTuple):
     langs: type | None = None
     switch: str = ""
     flags: tuple[Size, ...] = ()
+    # By side, the file that it reads in its data folder. None where that depends on more than a `{setting}`.
+    dictionaries: Mapping[str, str] | None = None
+    # The setting that names a folder to read them from instead, and the one that names its YAML file.
+    folder: str = ""
+    config: str = ""
+    # Symbols between the specials and the dictionary's lines.
+    lead: tuple[str, ...] = ()
+    # Whether its symbols are letters or clusters, of which a new run may well have many new ones.
+    alphabet: bool = False
+    # The end of the name of a tensor that has the rows of all `dictionaries` in its stored state.
+    sized_by: str = ""
 
 
 _PAIR, _SAMPLE = stored("source_lang target_lang"), stored("tokens_per_sample")
 _PAIRS = stored("lang_pairs encoder_langtok decoder_langtok")
+_HEAD_NAME = Stored("classification_head_name", "sentence_classification_head")
 _HEAD: tuple[Size, ...] = (
     Stored("criterion", "sentence_prediction"),
-    Stored("classification_head_name", "sentence_classification_head"),
+    _HEAD_NAME,
     Dimension("num_classes", "classification_heads.{classification_head_name}.out_proj.weight", 0, or_stored=True),
     *stored("regression_target pooler_activation_fn"),
 )
+_AUDIO, _FRAMES = stored("labels sample_rate normalize"), stored("config_yaml n_frames_per_step")
+_OF_PAIR = {"source": "dict.{source_lang}.txt", "target": "dict.{target_lang}.txt"}
+_ONE, _INPUT = (dict.fromkeys(("source", "target"), name) for name in ("dict.txt", "input0/dict.txt"))
+_LETTERS = {"target": "dict.{labels}.txt"}
+_CLASSIFYING = Task(tail=(MASK,), flags=_HEAD, dictionaries={**_INPUT, LABELS: "label/dict.txt"})
 TASKS = {
-    "translation": Task(flags=_PAIR),
-    "translation_from_pretrained_bart": Task(True, (MASK,), langs=str, flags=_PAIR),
+    "translation": Task(flags=_PAIR, dictionaries=_OF_PAIR),
+    "translation_lev": Task(flags=(*_PAIR, Stored("noise")), dictionaries=_OF_PAIR),
+    "translation_from_pretrained_xlm": Task(flags=_PAIR, dictionaries=_OF_PAIR, lead=(MASK,)),
+    "translation_from_pretrained_bart": Task(True, (MASK,), langs=str, flags=_PAIR, dictionaries=_OF_PAIR),
     MULTILINGUAL: Task(True, (), "__{}__", list, flags=(*_PAIRS, Stored("lang_tok_style"))),
-    "multilingual_translation": Task(True, (), "__{}__", flags=_PAIRS),
-    "multilingual_denoising": Task(True, (MASK,), langs=str, switch="add_lang_token", flags=_SAMPLE),
-    "denoising": Task(tail=(MASK,), flags=_SAMPLE),
-    "masked_lm": Task(tail=(MASK,), flags=_SAMPLE),
-    "language_modeling": Task(flags=_SAMPLE),
-    "sentence_prediction": Task(tail=(MASK,), flags=_HEAD),
-    "sentence_ranking": Task(tail=(MASK,)),
-    **dict.fromkeys(("translation_lev", "translation_from_pretrained_xlm", "speech_to_text"), Task()),
-    **dict.fromkeys(("audio_pretraining", "audio_finetuning", "hubert_pretraining"), Task()),
+    "multilingual_translation": Task(True, (), "__{}__", flags=_PAIRS, dictionaries={EACH_LANGUAGE: "dict.{side}.txt"}),
+    "multilingual_denoising": Task(True, (MASK,), langs=str, switch="add_lang_token", flags=_SAMPLE, dictionaries=_ONE),
+    "denoising": Task(tail=(MASK,), flags=_SAMPLE, dictionaries=_ONE),
+    "masked_lm": Task(tail=(MASK,), flags=_SAMPLE, dictionaries=_ONE),
+    "legacy_masked_lm": Task(flags=_SAMPLE, dictionaries=_ONE, lead=(MASK, "<cls>", "<sep>")),
+    "cross_lingual_lm": Task(flags=(*_SAMPLE, Stored("monolingual_langs")), dictionaries=_ONE, lead=(MASK,)),
+    "language_modeling": Task(flags=_SAMPLE, dictionaries=_ONE),
+    "sentence_prediction": _CLASSIFYING,
+    "sentence_prediction_adapters": _CLASSIFYING,
+    "sentence_ranking": Task(tail=(MASK,), dictionaries=_INPUT),
+    "speech_to_text": Task(flags=_FRAMES, dictionaries={"target": "{vocab_filename}"}, config="config_yaml"),
+    "text_to_speech": Task(flags=_FRAMES, dictionaries={"source": "{vocab_filename}"}, config="config_yaml"),
+    "speech_to_speech": Task(
+        flags=(*_FRAMES, *stored("target_is_code target_code_size multitask_config_yaml")),
+        dictionaries={},
+        config="config_yaml",
+    ),
+    "audio_pretraining": Task(flags=_AUDIO, dictionaries={}),
+    "audio_finetuning": Task(flags=(*_AUDIO, Stored("autoregressive")), dictionaries=_LETTERS, alphabet=True),
+    "hubert_pretraining": Task(
+        flags=(*_AUDIO, *stored("fine_tuning label_rate single_target")),
+        dictionaries=_LETTERS,
+        folder="label_dir",
+        alphabet=True,
+        sized_by=CLUSTERS,
+    ),
 }
 
 
@@ -53,7 +96,9 @@ def listed(value: Any) -> list[str]:
 
 def task_of(settings: Mapping[str, Any]) -> Task | None:
     """As these settings make it. None for a task that we don't know."""
-    task = TASKS.get(str(settings.get("task")))
+    task = TASKS.get(str(todays_task(settings)))
+    if task and task.dictionaries and settings.get("regression_target"):
+        return task._replace(dictionaries={side: name for side, name in task.dictionaries.items() if side != LABELS})
     if task and task.has_languages and task.langs is None:  # it appends those of its pairs, if it uses them
         return task._replace(has_languages=bool(settings.get("encoder_langtok") or settings.get("decoder_langtok")))
     if task and settings["task"] == MULTILINGUAL:
@@ -62,6 +107,16 @@ def task_of(settings: Mapping[str, Any]) -> Task | None:
         tags = DATA_TAGS if settings.get("add_data_source_prefix_tags") else ()
         return task._replace(tail=(MASK,) * masked + tags, spelling="[{}]" if mbart else task.spelling)
     return task
+
+
+def labelled_head(settings: Mapping[str, Any]) -> str:
+    """The prefix of the head whose rows are the task's labels. A file may have others."""
+    return f"classification_heads.{settings.get(_HEAD_NAME.setting) or _HEAD_NAME.default}."
+
+
+def label_sets(settings: Mapping[str, Any]) -> list[str]:
+    """The endings of a speech task's label files, each with a dictionary of its own."""
+    return listed(settings.get("labels"))
 
 
 def paired_languages(settings: Mapping[str, Any]) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any, Callable, NamedTuple
 
 from ..errors import UpgradeError
 from ..tensors.lazy import LazyTensor
+from .symbols import SPECIALS
 
 _LETTERS = {str: "s", int: "i", float: "f", bytes: "b", type(None): "n", dict: "d", tuple: "t"}
 # Constructors that only make data, each with the kinds of its arguments, by those letters. `c` is another of these.
@@ -49,6 +50,24 @@ class StoredDictionary:
     """A `fairseq.data.Dictionary`, by its attributes."""
 
     attributes: dict[str, Any]
+
+    @property
+    def symbols(self) -> list[str] | None:
+        symbols = self.attributes.get("symbols")
+        return list(map(str, symbols)) if isinstance(symbols, list) else None
+
+    def with_symbols(self, symbols: list[Any]) -> StoredDictionary:
+        counts = dict(zip(self.symbols or (), self.attributes.get("count", ())))
+        new = {"symbols": symbols, "count": [counts.get(symbol, 1) for symbol in symbols]}
+        return StoredDictionary({**self.attributes, **new, "indices": {s: row for row, s in enumerate(symbols)}})
+
+    @classmethod
+    def of_length(cls, length: int) -> StoredDictionary:
+        """With fillers, which stand for symbols that nothing names."""
+        special: dict[str, Any] = {"nspecial": len(SPECIALS)}
+        for row, name in enumerate(("bos", "pad", "eos", "unk")):
+            special.update({f"{name}_word": SPECIALS[row], f"{name}_index": row})
+        return cls(special).with_symbols([*SPECIALS, *(f"madeupword{n:04d}" for n in range(length))][:length])
 
 
 @dataclass(frozen=True)

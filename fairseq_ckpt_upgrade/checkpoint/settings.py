@@ -28,6 +28,17 @@ def _groups(envelope: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
             yield name, _fields(groups.get(name))
 
 
+def stored_groups(envelope: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The groups that hydra stored, each of which fairseq checks against a dataclass. A Namespace is no such group."""
+    groups = _fields(envelope.get("cfg")) if envelope.get("args") is None else {}
+    return {name: group for name, group in groups.items() if isinstance(group, dict)}
+
+
+def as_envelope(stored: Any) -> dict[str, Any]:
+    """A model's settings, as another model's hold them."""
+    return {"args": stored} if isinstance(stored, Namespace) else {"cfg": stored}
+
+
 def read_settings(envelope: dict[str, Any]) -> dict[str, Any]:
     """One flat mapping. The model's value wins, then the task's."""
     flat: dict[str, Any] = {}

@@ -28,6 +28,11 @@ def todays_codes(codes: Iterable[str]) -> tuple[str, ...]:
     return tuple(new if (new := _RENAMED.get(code)) and new not in listed else code for code in listed)
 
 
+def joined_symbols(dictionaries: Sequence[Sequence[str]]) -> list[str]:
+    """The rows of several dictionaries in one matrix. All but the first have their number before each symbol."""
+    return [f"{index}:{symbol}" if index else symbol for index, each in enumerate(dictionaries) for symbol in each]
+
+
 def is_filler(symbol: str) -> bool:
     return symbol.startswith("madeupword")
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
-from ..tensors.lazy import Weights
+from ..tensors.lazy import LazyTensor, Weights
 from .flat_layout import Layout, ParameterBlock
 from .record import RUN_PREFIX, Provenance
 from .settings import read_settings
@@ -93,6 +93,20 @@ class Checkpoint:
     @property
     def extra_state(self) -> dict[str, Any]:
         return self.trainer_state.get("extra_state") or {}
+
+    @property
+    def folder(self) -> str:
+        return self.path if os.path.isdir(self.path) else os.path.dirname(self.path)
+
+    @property
+    def task_state(self) -> dict[str, Any]:
+        return self.trainer_state.get("task_state") or {}
+
+    @property
+    def attached_tensors(self) -> Weights:
+        """Those in mappings among the weights, such as a teacher's, as `mapping/name`."""
+        mappings = ((key, value) for key, value in self.attachments.items() if isinstance(value, dict))
+        return {f"{key}/{n}": t for key, held in mappings for n, t in held.items() if isinstance(t, LazyTensor)}
 
     @property
     def criterion(self) -> Weights:

@@ -119,6 +119,9 @@ def build_parser() -> argparse.ArgumentParser:
             forms = command.add_mutually_exclusive_group()
             forms.add_argument("--json", action="store_true", help="print it as JSON")
             forms.add_argument("--flags", action="store_true", help="print only the fairseq flags that build its model")
+            command.add_argument("--model-only", action="store_true", help="leave the task's flags out of those")
+        if name not in ("diff", "verify"):
+            command.add_argument("--pretrained", metavar="FILE", help="the file that it was finetuned from")
         if name not in ("inspect", "verify"):
             command.add_argument("--user-dir", metavar="DIR", help="import your models and hooks")
         if name not in ("inspect", "verify", "average"):

@@ -25,7 +25,7 @@ _DIFFERENT, _REFUSED, _INTERRUPTED = 1, 2, 130
 def _inspect(arguments: argparse.Namespace, job: Job) -> int:
     from ..offline.commands.inspect import describe
 
-    found = describe(arguments.checkpoints[0], job.options)
+    found = describe(arguments.checkpoints[0], job, arguments.model_only)
     if arguments.flags and (found["obstacles"] or found["flags_unknown"]):
         raise UpgradeError(*found["obstacles"] or [found["flags_unknown"]], path=found["path"])
     for warning in found["warnings"] if arguments.flags else ():
@@ -100,6 +100,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     given = vars(arguments)
     keys = ("force", "dtype", "weights_only", "world_size", "model_parallel_size", "to_dict", "to_langs", "user_dir")
     job = Job(given_in(given), command=words[cut + 1 :], **{key: given[key] for key in keys if key in given})
+    job.pretrained, job.standalone = given.get("pretrained"), arguments.name == "upgrade"
     try:
         if given.get("user_dir"):
             import_user_dir(arguments.user_dir)

@@ -68,6 +68,7 @@ def description(found: dict[str, Any]) -> str:
         "updates": [found["updates"]],
         "rules to apply": [f"{rule}: {fold(names, 2)}" for rule, names in found["rules"].items()] or ["none"],
         "settings to repair": [f"{key} = {value}" for key, value in found["repairs"].items()],
+        "settings to drop": found["settings_to_drop"] and [few(found["settings_to_drop"])],
         "obstacles": found["obstacles"],
         "warnings": found["warnings"],
     }

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import nn
 
+from ..catalog.family import LABELS
 from ..catalog.structure import Structure, side_of
 from ..checkpoint.flat_layout import Layout, Member, ParameterBlock, Unit, join
-from ..checkpoint.symbols import Vocabulary
+from ..checkpoint.symbols import Vocabulary, joined_symbols
 from ..errors import UpgradeError
 from ..plan.target import Spec
 from ..tensors.torch_bridge import dtype_name
@@ -161,4 +162,12 @@ class LiveModel:
             if side not in found and isinstance(getattr(dictionary, "symbols", None), list):
                 vocabulary = Vocabulary.of_symbols(dictionary.symbols, languages)
                 found[side] = next((known for known in found.values() if known == vocabulary), vocabulary)
+        several = [each.symbols for each in getattr(task, "dictionaries", None) or ()] if not found else []
+        if several:
+            found["target"] = Vocabulary.of_symbols(joined_symbols(several))
+        labels, settings = getattr(task, "label_dictionary", None), getattr(task, "cfg", None)
+        if labels is not None and not getattr(settings, "regression_target", True):
+            count = getattr(settings, "num_classes", 0)
+            symbols = tuple(labels.symbols[labels.nspecial :][:count])
+            found.update({LABELS: Vocabulary(count, symbols)} if len(symbols) == count else {})
         return found

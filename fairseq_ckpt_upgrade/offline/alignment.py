@@ -34,7 +34,7 @@ def row_maps(plan: Plan, reference: Plan) -> dict[str, RowMap]:
         source, target = plan.vocabularies.get(rows.sides[0]), reference.vocabularies[rows.sides[0]]
         # Words that are only counted can be matched by position, and only if they are as many.
         if source is not None and (source.word_count == target.word_count or (source.words and target.words)):
-            found = RowMap(source, target)
+            found = RowMap(source, target, rows.sides[0])
             fitting = {name for name, tensor in plan.result.weights.items() if tensor.shape[:1] == (len(source),)}
             maps.update({name: found for name in rows.tensors if name in fitting})
     return maps

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Callable
 from .. import __version__
 from ..catalog.duplicates import copied_from
 from ..catalog.evaluated import unsafe_settings
-from ..catalog.renamed import settings_to_repair
 from ..catalog.structure import sealed
 from ..checkpoint.record import Provenance
 from ..checkpoint.seal import Seal, seal_of
@@ -32,6 +31,7 @@ from ..tensors.dtypes import is_float
 from ..tensors.lazy import LazyTensor, Weights
 from .job import Job
 from .new_vocabulary import Revision, language_settings, with_task_dictionaries
+from .stored_settings import repair_settings
 
 if TYPE_CHECKING:
     from ..plugin.train_command import Command
@@ -59,13 +59,15 @@ def _without_command(checkpoint: Checkpoint, job: Job, revise: Revise | None) ->
     keeps = not job.weights_only
     lists = (job.to_langs,) if job.to_langs and os.path.isfile(job.to_langs) else ()
     rows = {"revise": revise, "new_words": revision.new_words, "uses_symbols": job.uses_symbols or bool(job.dtype)}
+    rows["keeps_rows"] = job.keeps_rows
     plan = plain_plan(checkpoint, job.options, keep_optimizer=keeps, keep_ema=keeps, target_lists=lists, **rows)
-    weights, stored = plan.result.weights, checkpoint.settings
-    changes = {**settings_to_repair(stored, weights), **revision.moved_paths()}
+    stored, repaired = checkpoint.settings, repair_settings(plan, job, changes_rows(plan.report))
+    changes = revision.moved_paths()
     if revise or job.options.from_langs or not (stored.get("langs") or stored.get("lang_dict")):
         changes.update(language_settings(stored, plan.vocabularies.get("target")))
-    if stored and (changes := {key: value for key, value in changes.items() if stored.get(key) != value}):
-        plan.report.notes.append(f"Stored settings that were changed: {', '.join(changes)}.")
+    changes = {key: value for key, value in changes.items() if plan.result.settings.get(key) != value}
+    if stored and (changed := dict.fromkeys([*repaired, *changes])):
+        plan.report.notes.append(f"Stored settings that were changed: {', '.join(changed)}.")
         change_settings(plan, changes)
     return plan
 

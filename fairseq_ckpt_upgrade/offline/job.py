@@ -28,6 +28,11 @@ class Job:
     to_dict: str | None = None
     to_langs: str | None = None
     user_dir: str | None = None
+    pretrained: str | None = None
+    # Whether a new vocabulary is only the old one, as its task builds it.
+    keeps_rows: bool = False
+    # Whether the output is for fairseq to build a model from, so that it must hold all its settings.
+    standalone: bool = False
     # Whether the output names the file's symbols outside our record.
     uses_symbols: bool = False
     # How new rows start where the user doesn't say.
@@ -42,7 +47,7 @@ class Job:
         """The text files that the options may name, which no output replaces."""
         options = self.options
         pairs = [item[1:] for item in options.copy_rows if item.startswith("@")]
-        lists = filter(None, (options.from_langs, self.to_langs))
+        lists = filter(None, (options.from_langs, self.to_langs, self.pretrained))
         code = Path(self.user_dir).rglob("*.py") if self.user_dir else ()
         return [*options.from_dict, *pairs, *lists, *map(str.strip, (self.to_dict or "").split(",")), *map(str, code)]
 

@@ -8,9 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..catalog import tasks
+from ..catalog.family import LABELS
 from ..checkpoint.objects import StoredDictionary
 from ..checkpoint.symbols import Vocabulary
 from ..errors import UpgradeError
+from ..options import check_dictionary_count
+from ..vocabulary.nearby_files import as_list, path_for
 from ..vocabulary.text_files import parse_languages, read_dictionary
 from .job import Job
 
@@ -41,8 +44,7 @@ class Revision:
     @classmethod
     def of(cls, job: Job, settings: Mapping[str, Any]) -> Revision:
         paths = [path.strip() for path in job.to_dict.split(",")] if job.to_dict else []
-        if len(paths) > 2:
-            raise UpgradeError("--to-dict takes one dictionary, or the source's and the target's.")
+        check_dictionary_count("--to-dict", paths)
         task = tasks.task_of(settings)
         if job.to_langs and task and not task.langs:
             raise UpgradeError(
@@ -51,13 +53,14 @@ class Revision:
             )
         return cls(settings, paths, parse_languages(job.to_langs, "--to-langs") if job.to_langs else None)
 
-    def _path(self, side: str) -> str:
-        return self.paths[0 if side == "source" else -1]
+    def _path(self, side: str) -> str | None:
+        return path_for(side, self.paths, self.settings)
 
     def new_words(self, side: str) -> Vocabulary | None:
-        if self.paths and (path := self._path(side)) not in self._dictionaries:
-            self._dictionaries[path] = Vocabulary.of_symbols(read_dictionary(path), self.codes or ())
-        return self._dictionaries[self._path(side)] if self.paths else None
+        if (path := self._path(side)) and path not in self._dictionaries:
+            lead = (tasks.task_of(self.settings) or tasks.Task()).lead
+            self._dictionaries[path] = Vocabulary.of_symbols(read_dictionary(path, lead), self.codes or ())
+        return self._dictionaries[path] if path else None
 
     def revise(self, side: str, source: Vocabulary) -> Vocabulary:
         task = tasks.task_of(self.settings)
@@ -68,7 +71,7 @@ class Revision:
     def moved_paths(self) -> dict[str, Any]:
         sides = {"source_dict": "source", "target_dict": "target", "fixed_dictionary": "target"}
         named = [key for key in sides if self.paths and self.settings.get(key)]
-        return {key: os.path.abspath(self._path(sides[key])) for key in named}
+        return {key: os.path.abspath(str(self._path(sides[key]))) for key in named}
 
 
 def language_settings(settings: Mapping[str, Any], vocabulary: Vocabulary | None) -> dict[str, Any]:
@@ -88,10 +91,10 @@ def with_task_dictionaries(envelope: dict[str, Any], vocabularies: Mapping[str, 
     """Speech tasks store their dictionary in the file, and fairseq takes that one before any other."""
     state = dict(envelope.get("task_state") or {})
     for side, vocabulary in vocabularies.items():
-        key = f"{side}_dictionary" if f"{side}_dictionary" in state else "dictionary"
-        if isinstance(stored := state.get(key), StoredDictionary) and vocabulary.words is not None:
-            old, symbols = stored.attributes, vocabulary.symbols
-            counts = dict(zip(old.get("symbols", ()), old.get("count", ())))
-            new = {"symbols": symbols, "count": [counts.get(symbol, 1) for symbol in symbols]}
-            state[key] = StoredDictionary({**old, **new, "indices": {s: row for row, s in enumerate(symbols)}})
+        keys = (f"{side}_dictionary", "dictionary", "dictionaries")
+        key = next((key for key in keys if state.get(key) and side != LABELS), "")
+        stored = as_list(state.get(key))
+        if len(stored) == 1 and isinstance(stored[0], StoredDictionary) and vocabulary.words is not None:
+            new = stored[0].with_symbols(vocabulary.symbols)
+            state[key] = [new] if isinstance(state[key], list) else new
     return {**envelope, "task_state": state} if state else envelope

@@ -28,7 +28,8 @@ def text_part(names: Sequence[str], text: str) -> Part:
     """One text under several names."""
 
     def write(folder: Path, advance: Advance) -> None:
-        (folder / names[0]).parent.mkdir(exist_ok=True)
+        for name in names:
+            (folder / name).parent.mkdir(exist_ok=True)
         (folder / names[0]).write_bytes(text.encode())
         for name in names[1:]:
             try:

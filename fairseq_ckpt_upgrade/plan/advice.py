@@ -11,7 +11,9 @@ from ..catalog.conventions import LENGTHS, SHAPELESS, SIZES
 from ..catalog.families.heads import HEADS
 from ..catalog.family import pattern
 from ..catalog.renamed import todays_architecture
+from ..catalog.stale import removed_features
 from ..catalog.structure import Structure
+from ..checkpoint.settings import as_envelope, read_settings
 from ..checkpoint.ties import shared_storage
 from ..report import few, fold
 from ..tensors.lazy import Weights
@@ -45,7 +47,10 @@ def _by_flags(draft: Draft, target: Target, as_read: Weights, structure: Structu
     shapes = {name: tensor.shape for name, tensor in as_read.items()}
     file = structure.settings(shapes, shared_storage(as_read), draft.checkpoint.settings)
     shapes = {name: spec.shape for name, spec in target.tensors.items()}
-    model = Structure(shapes).settings(shapes, target.ties, target.settings)
+    built, main = Structure(shapes), structure.main
+    if main and not main.measurable and built.main is not main:
+        return False
+    model, hydra = built.settings(shapes, target.ties, target.settings), bool(main and main.hydra)
     model.update({key: model.get(key) or target.settings.get(key) for key in LENGTHS})  # sinusoids show none
     # A model may have separate copies of what the file ties.
     sharing = tuple(tie.when for tie in structure.main.ties) if structure.main else ()
@@ -54,7 +59,7 @@ def _by_flags(draft: Draft, target: Target, as_read: Weights, structure: Structu
     if not (any(misfits) and any(not SHAPELESS.fullmatch(key) or key.endswith("before") for key in differing)):
         if shapeless := {key: value for key, value in differing.items() if SHAPELESS.fullmatch(key)}:
             draft.report.warnings.append(
-                f"The command computes something else from the same weights: {flags.advice(shapeless, model)}"
+                f"The command computes something else from the same weights: {flags.advice(shapeless, model, hydra)}"
             )
         return False
     if any(key in LENGTHS for key in differing):
@@ -62,7 +67,8 @@ def _by_flags(draft: Draft, target: Target, as_read: Weights, structure: Structu
             "the file's learned positions have another length. Build the model with that length, or pass "
             f"{options.flag('resize_positions')}."
         )
-    draft.problems.append(f"the command builds another model than the file holds: {flags.advice(differing, model)}")
+    advice = flags.advice(differing, model, hydra)
+    draft.problems.append(f"the command builds another model than the file holds: {advice}")
     return True
 
 
@@ -76,12 +82,27 @@ def _by_settings(draft: Draft, target: Target) -> list[str]:
     ]
 
 
+def _warn_of_other_behaviour(draft: Draft, target: Target, structure: Structure) -> None:
+    """Stored settings that no shape shows, and no flag of the command can match."""
+    settings, warnings = draft.checkpoint.settings, draft.report.warnings
+    if draft.request.action != "decode":
+        warnings += [problem[0].upper() + problem[1:] for problem in removed_features(settings)]
+    for nested in structure.main.nested if structure.main else ():
+        file, model = (read_settings(as_envelope(each.get(nested.settings))) for each in (settings, target.settings))
+        if differing := [key for key in flags.differences(file, model) if SHAPELESS.fullmatch(key)]:
+            warnings.append(
+                f"The command computes something else from the same weights: its {nested.path} has another "
+                f"{few(differing)} than the file's pretrained model had. Name that one, or this file."
+            )
+
+
 def explain(draft: Draft, target: Target, as_read: Weights, fitted: Weights, misfits: Misfits) -> None:
     """An option that drops trained weights, or leaves random ones, is named only where that may be what was meant."""
     options, weights, settings = draft.options, draft.weights, draft.checkpoint.settings
     missing, unused, misshapen, untied = misfits
     structure = Structure(as_read)
     unknown = flags.why_unknown(structure, settings)
+    _warn_of_other_behaviour(draft, target, structure)
     other_model = (unknown is None or not any(misfits)) and _by_flags(draft, target, as_read, structure, misfits)
     if not other_model and (any(misfits) if unknown else misshapen) and (differing := _by_settings(draft, target)):
         draft.problems.append(f"the command builds another model than the file holds: {few(differing)}.")

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Mapping
 from typing import Any, Dict
 
 from ..catalog import tasks
-from ..catalog.conventions import QUANTIZED
 from ..catalog.evaluated import is_safe
 from ..catalog.family import pattern
+from ..catalog.fields import fields_of
 from ..catalog.renamed import todays_architecture, todays_task
 from ..catalog.sizes import Shapes
 from ..catalog.structure import Structure, measure
@@ -23,13 +24,11 @@ Flags = Dict[str, Any]
 
 def why_unknown(structure: Structure, settings: Mapping[str, Any]) -> str | None:
     """Why we can't say which flags build the model. A user's own architecture may add tensors to a family's."""
-    if any(map(QUANTIZED.fullmatch, structure.names)):
-        return (
-            "it is product-quantized, and no flags build such a model. It needs fairseq's quantization modules in "
-            "place of its layers: use the checkpoint from before quantization."
-        )
     family, others, arch = structure.main, structure.unexplained(), settings.get("arch")
-    if family and not (others and (not arch or pattern(*family.architectures).fullmatch(str(arch)))):
+    if family and not (family.measurable or arch):
+        return "it stores no settings, and its tensors don't tell them all. Build it as its own training command did."
+    fairseqs = family and pattern(*family.architectures).fullmatch(str(arch))
+    if family and (not others if fairseqs or not arch else family.measurable):
         return None
     fix = "Build it as its own training command did" + f", with --arch {arch}" * bool(arch)
     return f"we don't know the flags for {fold(others or structure.names, 2)}. {fix}."
@@ -44,7 +43,7 @@ def architecture(structure: Structure, settings: Mapping[str, Any]) -> str | Non
 
 def task_flags(settings: Mapping[str, Any], vocabulary: Vocabulary | None, shapes: Shapes) -> Flags:
     """The task that gives the file's rows, places its language tokens and builds its heads."""
-    found: Flags = {"task": todays_task(settings.get("task"))}
+    found: Flags = {"task": todays_task(settings)}
     task = tasks.task_of({**settings, **found}) or tasks.Task()
     codes = tasks.without_blocks(vocabulary.codes if vocabulary else tasks.listed(settings.get("langs")))
     found.update({"langs": ",".join(codes) or None} if task.langs else {})
@@ -69,12 +68,44 @@ def command_line(flags: Flags) -> str:
     return " ".join(words)
 
 
+def _for_hydra(value: Any) -> str | None:
+    """In the grammar of an override. None for text that hydra would fill in, or can't quote."""
+    if isinstance(value, (list, tuple)):
+        items = list(map(_for_hydra, value))
+        return None if None in items else f"[{','.join(map(str, items))}]"
+    if isinstance(value, (bool, int, float)):
+        return str(value).lower()
+    if re.fullmatch(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w/.-]*", text := printable(value), re.I | re.A):
+        return text
+    return None if re.search(r"[$'\\]", text) else f"'{text}'"
+
+
+def overrides(flags: Flags, group: str) -> str:
+    """The same for fairseq-hydra-train."""
+    safe = (key for key, value in flags.items() if value is not None and is_safe(key, value))
+    spelled = {key: _for_hydra(flags[key]) for key in safe if re.fullmatch(r"\w+", key, re.A)}
+    return " ".join(shlex.quote(f"{group}.{key}={text}") for key, text in spelled.items() if text is not None)
+
+
+def hydra_group(group: str, name: Any, flags: Flags) -> str:
+    """Hydra composes before fairseq imports a user's folder, so a model from there has all its settings added."""
+    if fields_of(group, str(name)) is None:
+        return overrides({"_name": name, **flags}, f"+{group}")
+    return f"{group}={name} {overrides(flags, group)}".strip()
+
+
 def differences(file: Flags, model: Flags) -> Flags:
     """The file's value of each flag that both have and that differs."""
     return {key: value for key, value in file.items() if None not in (value, model.get(key)) and model[key] != value}
 
 
-def advice(differing: Flags, model: Flags) -> str:
+def advice(differing: Flags, model: Flags, hydra: bool = False) -> str:
+    if hydra:
+        told = "; ".join(f"{key} is {value} in the file and {model[key]} here" for key, value in differing.items())
+        of_task = {key: value for key, value in differing.items() if key in tasks.GIVEN_TO_MODELS}
+        of_model = {key: value for key, value in differing.items() if key not in of_task}
+        return f"{told}. Pass: " + f"{overrides(of_model, 'model')} {overrides(of_task, 'task')}".strip()
+
     def show(value: Any) -> str:
         return "on" if value is True else "off" if value is False else str(value)
 

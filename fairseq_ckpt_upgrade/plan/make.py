@@ -16,7 +16,7 @@ from ..checkpoint.value import MODULE_VERSIONS, Checkpoint, is_bookkeeping, lear
 from ..errors import UpgradeError
 from ..options import Options
 from ..report import Report, fold
-from ..rules.index import apply_built_in
+from ..rules.index import QUANTIZATION, apply_built_in
 from ..rules.legacy import Context
 from ..rules.registry import REGISTERED, Registered
 from ..tensors.lazy import LazyTensor, Origin, Weights
@@ -41,6 +41,8 @@ class Plan:
     evidence_files: list[str]
     # By side: why its rows could not be reordered.
     immovable: dict[str, str]
+    # As the file has them.
+    source_weights: Weights
 
 
 def _with_origins(checkpoint: Checkpoint) -> Weights:
@@ -167,7 +169,9 @@ def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Pla
         result.ties, result.layout = dict(target.ties), target.layout
         result.attachments = {name: value for name, value in draft.attachments.items() if target.takes(name)}
         result.trainer_state = {**checkpoint.trainer_state, "criterion": _criterion(draft, target) or None}
-    if request.keep_optimizer and not draft.problems:
+    if QUANTIZATION in report.rules and checkpoint.optimizer is not None and request.action == "convert":
+        report.notes.append("The optimizer state was for the codebooks, and has no place in the expanded model.")
+    elif request.keep_optimizer and not draft.problems:
         try:
             result.optimizer = follow_optimizer(draft, weights, result.ties)
         except UpgradeError as error:
@@ -180,4 +184,5 @@ def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Pla
     resolve = functools.lru_cache(maxsize=None)(LazyTensor.resolved)
     result.weights = {name: resolve(tensor) for name, tensor in weights.items()}
     names = list(target.tensors if target else weights)
-    return Plan(result, report, draft.vocabularies, draft.dictionaries, names, draft.evidence_files, draft.immovable)
+    symbols = draft.vocabularies, draft.dictionaries
+    return Plan(result, report, *symbols, names, draft.evidence_files, draft.immovable, checkpoint.weights)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ..catalog import tasks
+from ..catalog.family import LABELS
 from ..catalog.structure import Structure, side_of
 from ..checkpoint.objects import map_tensors
 from ..checkpoint.symbols import Vocabulary
@@ -14,6 +17,9 @@ from ..vocabulary.evidence import Evidence, find_symbols
 from ..vocabulary.row_map import RowMap, copies_in
 from . import flags
 from .request import Draft
+from .target import Target
+
+_NO_ROW = "the file has no row for"
 
 
 @dataclass
@@ -29,10 +35,23 @@ class _Side:
     bound: list[str] = field(default_factory=list)
 
 
+def _sides_of_unknown_model(draft: Draft, target: Target, structure: Structure) -> Iterator[_Side]:
+    """Any of its tensors that is as long as a dictionary may depend on its order."""
+    for side, vocabulary in target.vocabularies.items():
+        own = (name for name in draft.weights if structure.is_users_own(name) and name in target.tensors)
+        if names := [name for name in own if len(vocabulary) in draft.weights[name].shape]:
+            draft.immovable[side] = (
+                f"we don't know this model, and so not whether {fold(names, 2)} has a row for each symbol. Use the "
+                "file's dictionary."
+            )
+            yield _Side(side, side, len(vocabulary), bound=names)
+
+
 def _sides(draft: Draft, upgraded: Weights, structure: Structure) -> list[_Side]:
     target, weights = draft.request.target, draft.weights
     in_file = {tensor: name for name, tensor in reversed(upgraded.items())}
     sides: dict[tuple[str, str], _Side] = {}
+    heads = [tasks.labelled_head(each.settings) for each in (draft.checkpoint, target) if each]
     for name, tensor in weights.items():
         was = name if upgraded.get(name) == tensor else in_file.get(tensor, name)
         old, new = structure.rows(was), structure.rows(name)
@@ -41,6 +60,8 @@ def _sides(draft: Draft, upgraded: Weights, structure: Structure) -> list[_Side]
             continue
         by_symbol = rows.kind == "each"
         spec = target.tensors.get(name) if target else None
+        if rows.side == LABELS and not all(map(name.startswith, heads)):
+            continue
         if target and spec is None and draft.options.allows_unused(name):
             continue
         side = sides.setdefault(key, _Side(*key))
@@ -53,6 +74,8 @@ def _sides(draft: Draft, upgraded: Weights, structure: Structure) -> list[_Side]
         side.bound.append(name)
         if not side.movable and rows.kind != "bound":
             side.rows = tensor.shape[0] - spare + (0 if by_symbol else side.rows)
+    if target and structure.main is None and not sides:
+        return list(_sides_of_unknown_model(draft, target, structure))
     for side in sides.values():
         side.rows = side.rows or (len(target.vocabularies[side.name]) if target else 0)
     return list(sides.values())
@@ -62,7 +85,8 @@ def _place_users_own(draft: Draft, structure: Structure, matched: list[tuple[_Si
     """A tensor that is as long as a dictionary moves with it, if nothing else in the model explains that length."""
     target, weights = draft.request.target, draft.weights
     placed = {name for side, _ in matched for name in side.movable}
-    own = [name for name in weights if name not in placed and structure.is_users_own(name)]
+    judged = placed.union(*(side.bound for side, _ in matched))
+    own = [name for name in weights if name not in judged and structure.is_users_own(name)]
     widths = {n for name in placed for n in weights[name].shape[1:]}
     widths.update(n for name in weights.keys() - placed - set(own) for n in weights[name].shape)
     widths.update(n for name in own for n in weights[name].shape[1:])
@@ -103,7 +127,7 @@ def _check_decodable(draft: Draft, rows: RowMap) -> None:
     stored = flags.command_line(flags.task_flags(draft.checkpoint.settings, rows.source, {}))
     advice = f"Decode with the dictionary and the flags that it was trained with: {stored}"
     if invented := rows.invented():
-        raise UpgradeError(f"the file has no row for {few(invented)}, and decoding never invents one. {advice}")
+        raise UpgradeError(f"{_NO_ROW} {few(invented)}, and decoding never invents one. {advice}")
     if rows.source.languages and not rows.target.languages and set(rows.source.languages) <= set(rows.dropped):
         raise UpgradeError(
             f"the file has {len(rows.source.languages)} language rows and this task has none, so its output would be "
@@ -125,14 +149,15 @@ def _establish(draft: Draft, side: _Side, upgraded: Weights, wanted: Vocabulary 
     details = {"target": wanted, "target_lists": request.target_lists, "checked": checked}
     found = find_symbols(draft.checkpoint, upgraded, side.in_file, side.rows, draft.options, **details)
     source = found.vocabulary
-    return RowMap(source, request.revise(side.name, source) if request.revise else wanted or source), found
+    revised = request.revise(side.name, source) if request.revise and side.name != LABELS else wanted or source
+    return RowMap(source, revised, side.name), found
 
 
 def _match_sides(draft: Draft, upgraded: Weights, sides: list[_Side]) -> list[tuple[_Side, RowMap, RowReport]]:
     request, options, report = draft.request, draft.options, draft.report
     copies, copied = copies_in(options), set()
     done: dict[tuple[LazyTensor, Vocabulary | None], tuple[RowMap, RowReport, Evidence]] = {}
-    matched = []
+    matched, task = [], tasks.task_of(draft.checkpoint.settings)
     for side in sides:
         names = side.movable + side.bound
         wanted = request.target.vocabularies[side.name] if request.target else request.new_words(side.name)
@@ -142,14 +167,20 @@ def _match_sides(draft: Draft, upgraded: Weights, sides: list[_Side]) -> list[tu
                 done[key][1].sides.append(side.name)
             else:
                 rows, found = _establish(draft, side, upgraded, wanted)
+                if side.name == LABELS and not set(rows.source.symbols) & set(rows.target.symbols):
+                    report.notes.append(f"{fold(names)} were trained on other labels, none of which is left.")
+                    continue
                 if request.action == "decode":
                     _check_decodable(draft, rows)
                 copied |= rows.choose_starts(options, copies)
+                if side.name != LABELS and not (task and task.alphabet):
+                    rows.check_share_of_new_words(options, copies)
                 done[key] = rows, _describe(rows, side.name, found), found
                 report.vocabularies.append(done[key][1])
                 report.warnings += [w for w in found.warnings + rows.warnings if w not in report.warnings]
         except UpgradeError as error:
-            if (request.target and side.movable) or request.revise or options.from_dict or options.from_langs:
+            needed = (request.target and side.movable) or request.revise or options.from_dict or options.from_langs
+            if needed and (side.name != LABELS or error.problems[0].startswith(_NO_ROW)):
                 draft.refuse(error)
                 draft.explained.update(names)
             else:  # no row changes, so no evidence is needed
@@ -173,7 +204,7 @@ def match_rows(draft: Draft, upgraded: Weights) -> None:
     structure = Structure([*upgraded, *draft.weights])
     sides = _sides(draft, upgraded, structure)
     if not any(side.rows for side in sides):
-        if draft.request.revise:
+        if draft.request.revise and not draft.request.keeps_rows:
             raise UpgradeError(
                 "it has no tensor that we know to have a row for each symbol, so no dictionary applies to it. "
                 "`upgrade` converts it as it is."
@@ -183,12 +214,17 @@ def match_rows(draft: Draft, upgraded: Weights) -> None:
                 draft.warn_idle(f"{draft.options.flag(option)} changes nothing: no tensor has a row for each symbol.")
     matched = _match_sides(draft, upgraded, sides)
     for side in sides:
-        if side.bound:
+        if side.bound and side.name not in draft.immovable:
             draft.immovable[side.name] = (
                 f"{fold(side.bound, 2)} depend on the dictionary's order, and have no row for each symbol that "
                 "could move, as adaptive embeddings have none. Use the file's dictionary."
             )
-    _place_users_own(draft, structure, [(side, rows) for side, rows, _ in matched])
+        elif draft.request.revise and len(sets := tasks.label_sets(draft.checkpoint.settings)) > 1:
+            draft.immovable[side.name] = (
+                f"{fold(side.movable)} has the rows of {len(sets)} dictionaries ({few(sets)}). Name the new ones in a "
+                "training command after --."
+            )
+    _place_users_own(draft, structure, [(side, rows) for side, rows, _ in matched if side.name != LABELS])
     for side, rows, described in matched:
         described.tensors += side.movable
         if rows.is_identity:

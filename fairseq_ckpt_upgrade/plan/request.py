@@ -30,6 +30,8 @@ class Request:
     # Without a model: each side's new vocabulary given its old one, and the new words where they are known.
     revise: Callable[[str, Vocabulary], Vocabulary] | None = None
     new_words: Callable[[str], Vocabulary | None] = lambda side: None
+    # Whether `revise` only rebuilds what there is, so that a model without rows is no error.
+    keeps_rows: bool = False
     # Language lists that describe the result, and so say nothing about the file.
     target_lists: tuple[str, ...] = ()
     # Whether the file's symbols are handed on or relied on, though no row may move.

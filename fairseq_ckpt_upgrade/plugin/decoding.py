@@ -23,11 +23,13 @@ from ..formats.torch_file.reader import read_torch_file
 from ..live.load_into import load_weights
 from ..opening import exists, is_torch_file, read_checkpoint
 from ..options import Options
+from ..plan.repairs import Repair
+from ..plan.stale_keys import without_stale_keys
 from ..storage.inputs import close_all
 from .joined import pad_dictionaries, tokenizer_as_data
 from .options import decodes_in_a_pipeline, decoding_options, settings_of
 from .remote import local_path
-from .stored_settings import complete_task_settings, predated_switches, repairs
+from .stored_settings import blaming_settings, complete_task_settings, installed_fields, predated_switches, repaired
 from .training import forget_layers_to_keep
 
 
@@ -62,7 +64,8 @@ def read_whole(path: str, overrides: Mapping[str, Any] | None = None) -> dict[st
         content, files = single_file(dataclasses.replace(checkpoint, optimizer=None)), checkpoint.files
     if not isinstance(content, dict):
         raise UpgradeError("it has no `model` entry, so it is no fairseq checkpoint.", path=path)
-    state = _loaded(with_settings(content, renamed_settings(read_settings(content))), overrides, path)
+    content = with_settings(content, renamed_settings(read_settings(content)))
+    state = _loaded(without_stale_keys(content, installed_fields, ["task"])[0], overrides, path)
     for file in files:
         file.verify()
     close_all()
@@ -74,33 +77,39 @@ def lenient(options: Options) -> Options:
     return dataclasses.replace(options, allow_new=("*",), allow_unused=("*",))
 
 
+def configuration(repair: Repair, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """What `load_checkpoint_to_cpu` gives for the repaired file, without its weights."""
+    checkpoint = repair.checkpoint
+    envelope = with_settings({**checkpoint.trainer_state, "criterion": None}, predated_switches(checkpoint))
+    opened = _Opened(_loaded(envelope, overrides, checkpoint.path))
+    state: dict[str, Any] = checkpoint_utils.load_checkpoint_to_cpu(opened, overrides)
+    return state
+
+
+def repaired_for_building(checkpoint: Checkpoint, overrides: Mapping[str, Any], with_task: bool) -> Repair:
+    if not checkpoint.settings:
+        problem = "it stores no settings to build a model from. Run `upgrade` with the training command."
+        raise UpgradeError(problem, path=checkpoint.path)
+    repair = repaired(checkpoint, overrides, with_task)
+    checkpoint.notes += repair.notes(checkpoint.settings)
+    return repair
+
+
 def _build(checkpoint: Checkpoint, overrides: dict[str, Any], task: Any) -> tuple[Any, Any, Any]:
-    if checkpoint.trainer_state.get("args") is None and checkpoint.trainer_state.get("cfg") is None:
-        raise UpgradeError(
-            "it stores no settings to build a model from. Run `upgrade` with the training command.",
-            path=checkpoint.path,
-        )
-    changes = repairs(checkpoint, overrides, task)
-    checkpoint.notes += [
-        f"The stored {key} was {checkpoint.settings.get(key)}, and is read as {value}."
-        for key, value in changes.items()
-    ]
-    changes.update(predated_switches(checkpoint))
-    envelope = _loaded(
-        with_settings({**checkpoint.trainer_state, "criterion": None}, changes), overrides, checkpoint.path
-    )
-    state = checkpoint_utils.load_checkpoint_to_cpu(_Opened(envelope), overrides)
-    cfg = state["cfg"]
-    if task is None:
-        complete_task_settings(cfg)
-        # Where fairseq's own loader says so, a task ignores the stored keys that it lacks.
-        knows = "from_checkpoint" in inspect.unwrap(tasks.setup_task).__code__.co_consts
-        task = tasks.setup_task(cfg.task, **({"from_checkpoint": True} if knows else {}))
-    if state.get("task_state"):
-        task.load_state_dict(state["task_state"])
-    pad_dictionaries(task, checkpoint)
-    known = {"from_checkpoint": True} if "from_checkpoint" in inspect.getfullargspec(task.build_model).args else {}
-    model = task.build_model(cfg.model, **known)
+    repair = repaired_for_building(checkpoint, overrides, with_task=task is None)
+    with blaming_settings(repair):
+        state = configuration(repair, overrides)
+        cfg = state["cfg"]
+        if task is None:
+            complete_task_settings(cfg)
+            # Where fairseq's own loader says so, a task ignores the stored keys that it lacks.
+            knows = "from_checkpoint" in inspect.unwrap(tasks.setup_task).__code__.co_consts
+            task = tasks.setup_task(cfg.task, **({"from_checkpoint": True} if knows else {}))
+        if state.get("task_state"):
+            task.load_state_dict(state["task_state"])
+        pad_dictionaries(task, checkpoint)
+        known = {"from_checkpoint": True} if "from_checkpoint" in inspect.getfullargspec(task.build_model).args else {}
+        model = task.build_model(cfg.model, **known)
     model.set_num_updates(checkpoint.updates)
     return model, cfg, task
 

@@ -21,9 +21,9 @@ def install() -> None:
         raise UpgradeError(f"The plugin needs fairseq ({error}). In our folder, run: pip install '.[train]'") from error
     try:
         from ..compat import cpu, fairscale_fixes, fairseq_fixes
-        from . import decoding, options, pretrained, resuming, saving, training
+        from . import decoding, nested, options, pretrained, resuming, saving, training
     except ImportError as error:
         raise UpgradeError(f"can't patch this fairseq: {error}. {OTHER_VERSION}") from error
-    parts = (fairseq_fixes, cpu, fairscale_fixes, options, training, resuming, saving, decoding, pretrained)
+    parts = (fairseq_fixes, cpu, fairscale_fixes, options, training, resuming, saving, decoding, pretrained, nested)
     apply_patches(patch for part in parts for patch in part.PATCHES)
     warn_if_untested()

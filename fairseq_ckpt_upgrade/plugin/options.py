@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -124,6 +125,9 @@ def _follow_hydra() -> None:
     def add_defaults(original: Any, cfg: Any) -> None:
         original(cfg)
         cpu.note_configuration(cfg)
+        # Otherwise hydra reports errors itself, and 1.0 fails at that on Python 3.10 and later.
+        os.environ.setdefault("HYDRA_FULL_ERROR", "1")
+        _end_quietly_on_refusal()
 
 
 def _guard_workers() -> None:

@@ -82,7 +82,7 @@ def _named(flag: str, path: str, suffix: str, disk: Disk, sharded: bool) -> tupl
     )
 
 
-def _choose(cfg: Any, disk: Disk, sharded: bool) -> Choice:
+def choose(cfg: Any, disk: Disk, sharded: bool) -> Choice:
     resets = {key: bool(getattr(cfg, key)) for key in _RESETS}
     suffix = cfg.checkpoint_suffix or ""
     last = os.path.join(cfg.save_dir, f"checkpoint_last{suffix}.pt")
@@ -125,7 +125,7 @@ def _choose_the_file() -> None:
         cluster = cluster_of(trainer)
         disk = Transfer(cluster)
         sharded = trainer.is_fsdp and trainer.cfg.distributed_training.use_sharded_state
-        choice = cluster.lead(0, lambda: _choose(cfg, disk, sharded))
+        choice = cluster.lead(0, lambda: choose(cfg, disk, sharded))
         path = ChosenPath(choice.path)
         path.choice = choice
         # fairseq still restores the iterator and the best score, as these settings say.

@@ -2,45 +2,40 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
+import dataclasses
 from argparse import SUPPRESS, ArgumentParser, Namespace
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from fairseq.models import ARCH_MODEL_REGISTRY, MODEL_REGISTRY
+from fairseq.models import ARCH_MODEL_REGISTRY, MODEL_DATACLASS_REGISTRY, MODEL_REGISTRY
 from fairseq.registry import REGISTRIES
-from fairseq.tasks import TASK_REGISTRY
+from fairseq.tasks import TASK_DATACLASS_REGISTRY, TASK_REGISTRY
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
+from omegaconf.errors import ValidationError
 
-from ..catalog.renamed import PATH_SETTINGS, settings_to_repair
-from ..catalog.tasks import listed, without_blocks
+from ..catalog.stale import home_of
+from ..checkpoint.settings import read_settings
 from ..checkpoint.value import Checkpoint
-from ..downloads import has_dictionary
 from ..errors import UpgradeError
+from ..plan.moved_paths import is_gone
+from ..plan.nested import held_settings, nested_in
+from ..plan.repairs import Repair
+from ..storage.inputs import blaming
+from ..vocabulary.data_folder import first_path
+
+_OVERRIDE = """--model-overrides '{"{}": "PATH"}', or arg_overrides in Python"""
 
 
-def _moved_paths(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Paths of the training machine that are gone, where the same files lie beside the checkpoint or the data."""
-    settings = checkpoint.settings
-    beside = checkpoint.path if os.path.isdir(checkpoint.path) else os.path.dirname(checkpoint.path) or "."
-    data = str(overrides.get("data") or next(iter(listed(settings.get("data"))), "")).split(os.pathsep)[0]
-    beside = checkpoint.dictionary_folder or beside
-    # A stored "." exists on every machine.
-    usable = os.path.exists(data) and (has_dictionary(data) or not has_dictionary(beside))
-    changes: dict[str, Any] = {} if usable or "data" in overrides or "data" not in settings else {"data": beside}
-    for key in PATH_SETTINGS:
-        stored = settings.get(key)
-        if key not in overrides and isinstance(stored, str) and stored and not os.path.exists(stored):
-            places = (os.path.join(folder, os.path.basename(stored)) for folder in (beside, data))
-            if found := next(filter(os.path.isfile, places), None):
-                changes[key] = found
-            elif key in ("source_dict", "target_dict"):  # the task then looks in the data folder
-                changes[key] = None
-    recorded = checkpoint.provenance and checkpoint.provenance.vocabularies.get("target")
-    lost = settings.get("lang_dict") and "lang_dict" not in overrides and not os.path.exists(str(settings["lang_dict"]))
-    if recorded and lost:
-        changes.update(lang_dict=None, langs=without_blocks(recorded.codes))
-    return changes
+def installed_fields(group: str, name: str) -> Collection[str] | None:
+    kind = {"task": TASK_DATACLASS_REGISTRY, "model": MODEL_DATACLASS_REGISTRY}[group].get(name)
+    return None if kind is None else [each.name for each in dataclasses.fields(kind)]
+
+
+def _by_name(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """fairseq also takes them by group, as in `{"task": {"data": …}}`."""
+    groups = {key: value for key, value in overrides.items() if isinstance(value, dict) and key in ("task", "model")}
+    return {**read_settings({"cfg": groups}), **{key: v for key, v in overrides.items() if key not in groups}}
 
 
 def _replaced_language_list(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,33 +47,69 @@ def _replaced_language_list(settings: Mapping[str, Any], overrides: Mapping[str,
     return {key: None for key in forms if settings.get(key) and key not in overrides}
 
 
-def repairs(checkpoint: Checkpoint, overrides: Mapping[str, Any], task: Any) -> dict[str, Any]:
-    """The settings to change. Raises where only the user can say what was meant."""
-    needed = settings_to_repair(checkpoint.settings, checkpoint.weights)
-    changes = {key: value for key, value in needed.items() if key not in overrides}
-    settings = {**checkpoint.settings, **changes, **overrides}
-    if settings.get("arch") not in {*ARCH_MODEL_REGISTRY, *MODEL_REGISTRY}:
-        raise UpgradeError(
-            f"its architecture is {settings.get('arch')}, which this fairseq does not have. Pass the --user-dir that "
-            "defines it, with `import fairseq_ckpt_upgrade` in its __init__.py, or "
-            """--model-overrides '{"arch": "NAME"}'.""",
-            path=checkpoint.path,
-        )
+def _unregistered(settings: Mapping[str, Any], whose: str, with_task: bool) -> Iterator[str]:
+    arch, task = settings.get("arch"), settings.get("task", "translation")
+    own_folder = "the --user-dir that defines it, with `import fairseq_ckpt_upgrade` in its __init__.py"
+    if arch not in {*ARCH_MODEL_REGISTRY, *MODEL_REGISTRY}:
+        other = """, or --model-overrides '{"arch": "NAME"}'""" * (whose == "its")
+        fix = f"It needs {home}" if (home := home_of(arch)) else f"Pass {own_folder}{other}"
+        yield f"{whose} architecture is {arch}, which this fairseq does not have. {fix}."
+    elif with_task and task not in TASK_REGISTRY:
+        fix = f"It needs {home}" if (home := home_of(task)) else "Pass the --user-dir that defines it"
+        yield f"{whose} task is {task}, which this fairseq does not have. {fix}."
+
+
+def repaired(checkpoint: Checkpoint, overrides: Mapping[str, Any], with_task: bool) -> Repair:
+    """Raises where only the user can say what was meant."""
+    given = _by_name(overrides)
+    with blaming(checkpoint.path):
+        repair = Repair(checkpoint, given, installed_fields, with_task=with_task).run()
+    settings, nested = repair.settings, nested_in(checkpoint.weights)
+    problems = [*_unregistered(settings, "its", with_task), *repair.lacking_pretrained(_OVERRIDE)]
+    if nested and (held := held_settings(repair.checkpoint, nested)):
+        problems += _unregistered(read_settings(held), "its pretrained model's", True)
+    if problems := problems or repair.obstacles:
+        raise UpgradeError(*problems, path=checkpoint.path)
     if settings.get("task", "translation") not in TASK_REGISTRY:
-        if task is None:
-            raise UpgradeError(
-                f"its task is {settings['task']}, which this fairseq does not have. Pass the --user-dir that defines "
-                "it.",
-                path=checkpoint.path,
-            )
-        changes["task"] = "translation"  # never set up, since the command has a task of its own
+        repair.change({"task": "translation"})  # never set up, since the command has a task of its own
     for key, fallback in (("criterion", "cross_entropy"), ("optimizer", None), ("lr_scheduler", "fixed")):
         unknown = isinstance(settings.get(key), str) and settings[key] not in REGISTRIES[key]["registry"]
         if unknown and checkpoint.trainer_state.get("args"):
-            changes[key] = fallback
-    if task is None:
-        changes.update(_moved_paths(checkpoint, overrides), **_replaced_language_list(settings, overrides))
-    return changes
+            repair.change({key: fallback})
+    if with_task:
+        repair.change(_replaced_language_list(settings, given))
+    return repair
+
+
+def _missing_file(repair: Repair, error: Exception) -> str | None:
+    settings, text = repair.settings, str(error)
+    if repair.data and (lacking := repair.data.lacking):
+        if any("?" in path for path in lacking) and "language pair" in text:
+            fix = _OVERRIDE.replace('"{}": "PATH"', '"source_lang": "xx", "target_lang": "yy"')
+            return f"it stores no language pair, and no folder here shows one. Pass {fix}."
+        if names := [path[len(repair.data.path) :].lstrip("/") for path in lacking if path in text]:
+            return (
+                f"its task reads {names[0]}, which is neither in {repair.data.path} nor beside it. Put it beside the "
+                f"checkpoint, or pass its folder: {_OVERRIDE.replace('{}', 'data')}."
+            )
+    gone = (key for key, value in settings.items() if is_gone(value) and "/" in value and first_path(value) in text)
+    if key := max(gone, key=lambda key: len(settings[key]), default=None):
+        return f"its stored {key} is not here ({settings[key]}). Pass {_OVERRIDE.replace('{}', key)}."
+    return None
+
+
+@contextlib.contextmanager
+def blaming_settings(repair: Repair) -> Iterator[None]:
+    """fairseq's errors about paths and values that the user never typed."""
+    try:
+        yield
+    except ValidationError as error:
+        problem = f"this fairseq refuses its stored settings: {' '.join(str(error).split())}."
+        raise UpgradeError(f"{problem} It needs the fairseq that wrote it.", path=repair.checkpoint.path) from error
+    except Exception as error:
+        if (missing := _missing_file(repair, error)) is None:
+            raise
+        raise UpgradeError(missing, path=repair.checkpoint.path) from error
 
 
 def predated_switches(checkpoint: Checkpoint) -> dict[str, bool]:

@@ -17,7 +17,9 @@ from . import legacy
 from .legacy import Changes, Context
 
 # Files and reports hold these names.
+QUANTIZATION = "expand-product-quantization"
 BUILT_IN: dict[str, Callable[[Weights, Context], Changes]] = {
+    QUANTIZATION: legacy.expand_product_quantization,
     "drop-bettertransformer-duplicates": legacy.drop_bettertransformer_duplicates,
     "rename-roberta-decoder": legacy.rename_roberta_decoder,
     "rename-roberta-embedding-norm": legacy.rename_roberta_embedding_norm,

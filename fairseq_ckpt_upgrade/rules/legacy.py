@@ -13,8 +13,11 @@ from typing import Any, Iterator
 
 from ..catalog.duplicates import copied_from
 from ..catalog.families.transformer import SHARE_OUTPUT
+from ..catalog.families.wav2vec import SEQUENCE_MARK
 from ..errors import UpgradeError
+from ..tensors.dtypes import is_float
 from ..tensors.lazy import LazyTensor, Weights
+from ..tensors.quantized import decoded
 
 # A name in the file, and the tensors that take its place.
 Changes = Iterator["tuple[str, Weights]"]
@@ -38,7 +41,35 @@ def _ending(weights: Weights, suffix: str) -> Iterator[tuple[str, str]]:
 
 
 def _is_transformer(weights: Weights, prefix: str) -> bool:
-    return f"{prefix}layers.0.self_attn.out_proj.weight" in weights
+    """wav2vec's decoder has a transformer's layers, but kept the old names around them."""
+    is_wav2vecs = prefix.endswith("decoder.") and prefix[: -len("decoder.")] + SEQUENCE_MARK in weights
+    return f"{prefix}layers.0.self_attn.out_proj.weight" in weights and not is_wav2vecs
+
+
+def _quantized_rows(weights: Weights, prefix: str, size: int) -> int | None:
+    """By the module's bias or, for an embedding or an output matrix, by the width of its stack."""
+    if bias := weights.get(f"{prefix}bias"):
+        return bias.numel
+    stack = prefix.rstrip(".").rpartition(".")[0]
+    norm = weights.get(f"{stack}.layers.0.final_layer_norm.weight")
+    plain = norm and not any(name.startswith(f"{stack}.project_") for name in weights)
+    return size // norm.numel if norm and plain and prefix.endswith(("embed_tokens.", "output_projection.")) else None
+
+
+def expand_product_quantization(weights: Weights, context: Context) -> Changes:
+    """Iterative quantization swaps layers for its own, which fairseq never builds again. They compute the same."""
+    for name, prefix in _ending(weights, "centroids"):
+        codebook, numbers = weights[name], weights.get(f"{prefix}assignments")
+        if numbers is None or len(codebook.shape) != 2 or is_float(numbers.dtype) or context.wants(name):
+            continue
+        rows = _quantized_rows(weights, prefix, numbers.numel * codebook.shape[1])
+        if not rows or not codebook.numel or not numbers.numel or numbers.numel % rows:
+            raise UpgradeError(
+                f"{prefix[:-1]} is product-quantized, and nothing tells its shape. Use the checkpoint from before "
+                "quantization."
+            )
+        yield name, {f"{prefix}weight": decoded(codebook, numbers, rows, name)}
+        yield from ((prefix + leaf, {}) for leaf in ("assignments", "counts") if prefix + leaf in weights)
 
 
 def drop_bettertransformer_duplicates(weights: Weights, context: Context) -> Changes:

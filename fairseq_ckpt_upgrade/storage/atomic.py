@@ -41,6 +41,11 @@ def sync(path: str | Path) -> None:
         os.close(descriptor)
 
 
+def _move(source: Path, place: Path, replace: bool = False) -> None:
+    place.parent.mkdir(exist_ok=True)
+    (os.replace if replace else os.rename)(source, place)
+
+
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[None]:
     try:
@@ -67,6 +72,8 @@ class Destination:
     inputs: Collection[str] = ()
     # The new folder that holds the files, where they arrive as one.
     inside: str = ""
+    # The files that lie one folder deeper, by their paths from the others.
+    nested: Collection[str] = ()
     # What was there, and has no successor.
     removed: list[str] = field(default_factory=list)
 
@@ -98,10 +105,17 @@ class Destination:
             for place in (named, Path(os.path.realpath(path)))
         )
 
+    def _entries(self, folder: Path) -> list[str]:
+        """A subfolder counts only by our files in it, so that other people's stay."""
+        nested = () if self.inside else self.nested
+        tops = {os.path.dirname(name) for name in nested}
+        names = [name for name in os.listdir(folder) if name not in tops]
+        return [*names, *(name for name in nested if os.path.lexists(folder / name))]
+
     def check(self, new: Collection[str] = ()) -> list[str]:
         """The entries that would be replaced."""
         with writing(self.path):
-            present = os.listdir(self.folder) if self.folder.exists() else []
+            present = self._entries(self.folder) if self.folder.exists() else []
         ours = (
             name for name in present if (name == self.inside if self.inside else name in new or self.replaces(name))
         )
@@ -158,7 +172,7 @@ class Destination:
     def _exchange(self, staging: Path) -> None:
         for path in (staging / "new").rglob("*"):
             sync(path)
-        new = sorted(os.listdir(staging / "new"), key=lambda name: name == self.key)
+        new = sorted(self._entries(staging / "new"), key=lambda name: name == self.key)
         old = self.check(new)
         self.removed = [name for name in old if name not in new]
         if len(new) > 1 or set(old) - set(new):
@@ -167,9 +181,9 @@ class Destination:
             sync(staging / "arriving.new")
             os.rename(staging / "arriving.new", staging / "arriving")
             for name in old:
-                os.rename(self.folder / name, staging / "old" / name)
+                _move(self.folder / name, staging / "old" / name)
         for name in new:
-            os.replace(staging / "new" / name, self.folder / name)
+            _move(staging / "new" / name, self.folder / name, replace=True)
         sync(self.folder)
         (staging / "arriving").unlink(missing_ok=True)
 
@@ -178,7 +192,8 @@ class Destination:
             for name in reversed(json.loads((staging / "arriving").read_text())):
                 if not (staging / "new" / name).exists() and (self.folder / name).exists():
                     os.rename(self.folder / name, staging / "new" / name)
-            for name in sorted(os.listdir(staging / "old"), key=lambda name: name == self.key):
+            old = (path for path in (staging / "old").rglob("*") if path.is_symlink() or not path.is_dir())
+            for name in sorted((str(path.relative_to(staging / "old")) for path in old), key=self.key.__eq__):
                 os.rename(staging / "old" / name, self.folder / name)
             (staging / "arriving").unlink()
         for part in ("new", "old"):

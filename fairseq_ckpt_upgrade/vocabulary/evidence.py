@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..catalog import tasks
+from ..catalog.family import LABELS
 from ..catalog.published import PUBLISHED, published_by_name, recognise_published
 from ..catalog.structure import sealed
 from ..checkpoint import seal
@@ -20,7 +21,7 @@ from ..errors import UpgradeError
 from ..options import Options
 from ..report import few
 from ..tensors.lazy import Weights
-from .nearby_files import Surroundings, recorded_by_task
+from .nearby_files import NEARBY, Surroundings, path_for, recorded_by_task
 from .text_files import parse_languages, read_dictionary, read_languages
 from .tokenizer_files import are_numbers, read_tokenizer, tokenizer_file
 
@@ -82,10 +83,8 @@ class _Inquiry:
 
     @functools.cached_property
     def _given_words(self) -> _Words | None:
-        if not self.options.from_dict:
-            return None
-        path = self.options.from_dict[0 if self.side == "source" else -1]
-        return self._words_in(path, f"{self.options.flag('from_dict')} {path}")
+        path = path_for(self.side, self.options.from_dict, self.settings)
+        return self._words_in(path, f"{self.options.flag('from_dict')} {path}") if path else None
 
     @functools.cached_property
     def _given_codes(self) -> tuple[str, ...] | None:
@@ -98,7 +97,7 @@ class _Inquiry:
 
     def _words_in(self, path: str, label: str) -> _Words:
         declared = self._given_codes or tasks.listed(self.settings.get("langs"))
-        words = Vocabulary.of_symbols(read_dictionary(path), declared)
+        words = Vocabulary.of_symbols(read_dictionary(path, self.task.lead if self.task else ()), declared)
         appends = self.task is None or self.task.has_languages or self.task.tail
         return _Words(words if appends else self._padded(words), label, path)
 
@@ -282,6 +281,17 @@ class _Inquiry:
             return self._with_assumed_words(counted, "languages: none, by the row count")
         raise self._unexplained(endings, None)
 
+    def labels(self) -> Evidence:
+        """A head's rows are the first lines of the labels' dictionary."""
+        recorded = self.checkpoint.provenance.vocabularies.get(self.side) if self.checkpoint.provenance else None
+        intact = self._sealed is None or seal.holds(self._sealed[0], self.weights[self._sealed[1]])
+        if recorded is not None and len(recorded) == self.rows and intact:
+            return Evidence(recorded, ["labels recorded in the file"])
+        for path, label in self.around.dictionaries():
+            if len(labels := read_dictionary(path)[len(SPECIALS) :][: self.rows]) == self.rows:
+                return Evidence(Vocabulary(self.rows, tuple(labels)), [f"labels: {label}"], dictionary=path)
+        raise UpgradeError("nothing names its labels. Put their dictionary beside it, as label/dict.txt.")
+
     def _no_language_hides(self, base: Vocabulary, tail: tuple[str, ...]) -> bool:
         """Under an unknown task, one more row is <mask> only if the new run has no language that it could be."""
         return bool(
@@ -344,6 +354,13 @@ class _Inquiry:
         known = next((e for e in endings if e.stands_alone), None) or next(
             (e for e in endings if not e.codes and self.task), None
         )
+        if self.task and (self.task.alphabet or self.task.config):  # speech has no language rows
+            if words is None:
+                return self._unequal_words(self.rows - len(self.task.tail))
+            return UpgradeError(
+                f"the file has {self.rows} rows, but {words.label} gives {len(words.vocabulary)}. "
+                f"Pass the dictionary that it was trained with: {from_dict} FILE."
+            )
         if known is None:
             known_words = words.vocabulary if words else self.target
             if known_words is not None and self.rows < known_words.word_count and not words:
@@ -373,7 +390,12 @@ def find_symbols(
 ) -> Evidence:
     """Of one side of a file whose upgraded tensors are `weights`. A refusal names the option that settles it."""
     inquiry = _Inquiry(checkpoint, weights, side, rows, options, **details)
-    found = inquiry.from_record() or inquiry.from_parts()
+    found = inquiry.labels() if side == LABELS else inquiry.from_record() or inquiry.from_parts()
+    if inquiry.target and found.evidence[0].endswith(NEARBY) and not _same_words(found.vocabulary, inquiry.target):
+        found.warnings.append(
+            f"The file's words were taken from {found.dictionary}. If that is not the dictionary that it was trained "
+            f"with, pass {options.flag('from_dict')} FILE."
+        )
     found.warnings += inquiry.warnings
     found.files = [*inquiry.files, *filter(None, [found.dictionary])]
     return found

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..catalog import tasks
+from ..catalog.family import LABELS
 from ..checkpoint.objects import StoredDictionary
+from ..checkpoint.symbols import SPECIALS, is_filler, joined_symbols
 from ..checkpoint.value import Checkpoint
+from ..errors import UpgradeError
+from .data_folder import NAMED_DICTIONARY, as_data_folder, first_path, folders_near
 
 _DICTIONARIES = ("dict.txt", "dictionary.txt", "model_dict.128k.txt", "data_dict.128k.txt")
+NEARBY = "in a data folder near the checkpoint"
 _LANGUAGE_LISTS = ("langs.txt", "ML50_langs.txt", "lang_list.txt", "lang_dict.txt")
 
 
@@ -21,10 +26,32 @@ def _same_file(first: str, second: str) -> bool:
 
 
 def recorded_by_task(checkpoint: Checkpoint, side: str) -> list[str] | None:
-    state = checkpoint.trainer_state.get("task_state") or {}
-    stored = state.get(f"{side}_dictionary", state.get("dictionary"))
-    symbols = stored.attributes.get("symbols") if isinstance(stored, StoredDictionary) else None
-    return [str(symbol) for symbol in symbols] if isinstance(symbols, list) else None
+    state = checkpoint.task_state
+    stored = state.get(f"{side}_dictionary") or state.get("dictionary") or state.get("dictionaries")
+    found = [each.symbols if isinstance(each, StoredDictionary) else None for each in as_list(stored)]
+    named = found and all(symbols and not all(map(is_filler, symbols[len(SPECIALS) :])) for symbols in found)
+    return joined_symbols([symbols or [] for symbols in found]) if named else None
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def path_for(side: str, paths: Sequence[str], settings: Mapping[str, Any]) -> str | None:
+    """Which of the dictionaries that a user names is that of `side`. None where they are other languages'."""
+    languages = tasks.paired_languages(settings)
+    if side in languages:
+        named = {match[1]: path for path in paths if (match := NAMED_DICTIONARY.fullmatch(os.path.basename(path)))}
+        if len(named) == len(paths) and named.keys() <= set(languages):
+            return named.get(side)
+        pairs = (pair.split("-") for pair in tasks.listed(settings["lang_pairs"]))
+        places = {place for pair in pairs for place, code in enumerate(pair) if code == side}
+        if len(places) > 1 and len(paths) > 1:
+            raise UpgradeError(f"{side} is both a source and a target. Name each language's file dict.LANGUAGE.txt.")
+        side = "source" if 0 in places else "target"
+    if len(paths) > 2:
+        raise UpgradeError("more than two dictionaries are named. Name one, or the source's and the target's.")
+    return paths[0 if side == "source" else -1] if paths and side != LABELS else None
 
 
 @dataclass
@@ -37,11 +64,16 @@ class Surroundings:
 
     @property
     def _folder(self) -> str:
-        path = self.checkpoint.path
-        return self.checkpoint.dictionary_folder or (path if os.path.isdir(path) else os.path.dirname(path))
+        return self.checkpoint.dictionary_folder or self.checkpoint.folder
 
-    def _dictionaries_in(self, folder: str) -> Iterator[str]:
+    def _by_task(self, folder: str) -> list[str]:
+        data = as_data_folder(folder, self.checkpoint, self.checkpoint.settings)
+        return [path for path in [data and data.dictionaries.get(self.side)] if path and os.path.isfile(path)]
+
+    def _dictionaries_in(self, folder: str) -> list[str]:
         settings = self.checkpoint.settings
+        if self.side == LABELS:
+            return self._by_task(folder)
         if self.side in ("source", "target"):
             pairs = [pair.split("-") for pair in tasks.listed(settings.get("lang_pairs"))]
             language = settings.get(f"{self.side}_lang") or (pairs and pairs[0][0 if self.side == "source" else -1])
@@ -50,7 +82,8 @@ class Surroundings:
         names = [f"dict.{language}.txt"] if language else []
         paths = [path for name in (*names, *_DICTIONARIES) if os.path.isfile(path := os.path.join(folder, name))]
         others = glob.glob(os.path.join(glob.escape(folder), "dict.*.txt"))
-        yield from paths or (others if len(others) == 1 and not language else [])
+        alone = len(others) == 1 and not language and not tasks.label_sets(settings)
+        return list(dict.fromkeys([*self._by_task(folder), *paths])) or (others if alone else [])
 
     def _stored(self, value: Any) -> str | None:
         """A path in the stored settings, if it can still be what it was then."""
@@ -69,14 +102,17 @@ class Surroundings:
 
     def dictionaries(self) -> Iterator[tuple[str, str]]:
         """Each candidate's path, and how the report names it."""
-        for path in self._dictionaries_in(self._folder):
-            yield path, f"{path}, beside the checkpoint"
-        settings = self.checkpoint.settings
-        named = [self._stored(settings.get(key)) for key in ("fixed_dictionary", f"{self.side}_dict")]
-        data = self._stored(next(iter(tasks.listed(settings.get("data"))), "").split(os.pathsep)[0])
+        found = dict.fromkeys(self._dictionaries_in(self._folder), "beside the checkpoint")
+        settings, task = self.checkpoint.settings, tasks.task_of(self.checkpoint.settings)
+        keys = () if self.side == LABELS else ("fixed_dictionary", f"{self.side}_dict")
+        named = [self._stored(settings.get(key)) for key in keys]
+        data = self._stored(first_path((task and settings.get(task.folder)) or settings.get("data")))
         for path in [*filter(None, named)] or (self._dictionaries_in(data) if data else ()):
             if self._unchanged(path):
-                yield path, f"{path}, named in the stored settings"
+                found.setdefault(path, "named in the stored settings")
+        for folder in () if found or data else folders_near(self.checkpoint):
+            found = found or dict.fromkeys(self._by_task(folder), NEARBY)
+        return ((path, f"{path}, {place}") for path, place in found.items())
 
     def language_lists_beside(self) -> Iterator[str]:
         stored = self.checkpoint.settings.get("lang_dict")

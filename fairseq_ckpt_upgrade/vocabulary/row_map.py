@@ -5,10 +5,11 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..catalog.family import LABELS
 from ..checkpoint.symbols import MASK, SPECIALS, Vocabulary, is_filler, language_code, todays_codes
 from ..errors import UpgradeError
 from ..options import Options
@@ -20,10 +21,10 @@ from .text_files import read_pairs
 _MOST_NEW_WORDS = 0.1
 
 
-def _keys(vocabulary: Vocabulary, positional: bool, first: int) -> Iterator[Any]:
+def _keys(vocabulary: Vocabulary, positional: bool, first: int, specials: int) -> Iterator[Any]:
     """What identifies each row. The specials go by position, since 0.6 had another name for `<s>`."""
     for row in range(first, vocabulary.word_count):
-        yield row if positional or vocabulary.words is None or row < len(SPECIALS) else vocabulary.words[row]
+        yield row if positional or vocabulary.words is None or row < specials else vocabulary.words[row]
     yield from (("language", code) for code in todays_codes(vocabulary.codes))
     yield from (f"filler {index}" if is_filler(symbol) else symbol for index, symbol in enumerate(vocabulary.tail))
 
@@ -41,6 +42,7 @@ class _Start:
 class RowMap:
     source: Vocabulary
     target: Vocabulary
+    side: str = ""
     # The number of leading rows that stay where they are. Usually that is all the words.
     settled: int = field(init=False)
     # For each target row after those, the file's row, or None for a new symbol.
@@ -49,6 +51,7 @@ class RowMap:
     warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        specials = self._specials = 0 if self.side == LABELS else len(SPECIALS)
         self._applied: dict[LazyTensor, LazyTensor] = {}
         if self.source == self.target:
             self.settled, self.origins = len(self.target), []
@@ -59,11 +62,12 @@ class RowMap:
         )
         first = self.settled = self.source.word_count if same_words else 0
         rows: dict[Any, list[int]] = {}
-        for row, key in enumerate(_keys(self.source, positional, first), first):
+        for row, key in enumerate(_keys(self.source, positional, first, specials), first):
             rows.setdefault(key, []).append(row)
         origins: list[int | None] = []
         # From the end: of a repeated symbol, the last row is the one that text is mapped to.
-        for key, symbol in reversed(list(zip(_keys(self.target, positional, first), self.target.symbols[first:]))):
+        keys = _keys(self.target, positional, first, specials)
+        for key, symbol in reversed(list(zip(keys, self.target.symbols[first:]))):
             found = rows.get(key) or self._elsewhere(rows, key, symbol)
             origins.append(found.pop() if found else None)
         self.origins = origins[::-1]
@@ -114,7 +118,7 @@ class RowMap:
         old_codes = {code: source.word_count + index for index, code in enumerate(source.codes)}
         old_codes = {**dict(zip(todays_codes(old_codes), old_codes.values())), **old_codes}
         count = source.word_count
-        words = _Start("the mean of the old word rows", range(min(len(SPECIALS), count - 1), count))
+        words = _Start("the mean of the old word rows", range(min(self._specials, count - 1), count))
         languages = _Start("the mean of the old language rows", range(count, count + len(source.languages)))
         copied_codes = {language_code(new): new for new in copies}
         used = set()
@@ -141,17 +145,18 @@ class RowMap:
                     f"{code} is a new language, but the file has {similar}. If they are the same, use that name, "
                     f"or pass {options.flag('copy_rows')} {code}={similar}."
                 )
-        new_words = [
-            s for row, s in added.items() if row < self.target.word_count and s not in copies and not is_filler(s)
-        ]
-        if options.new_rows is None and len(new_words) > _MOST_NEW_WORDS * (self.target.word_count - len(SPECIALS)):
-            raise UpgradeError(
-                f"{len(new_words)} of the dictionary's {self.target.word_count - len(SPECIALS)} words are new to the "
-                "file "
-                f"({few(new_words)}). Was the data binarized without --srcdict? Binarize it with the checkpoint's "
-                f"dictionary, or pass {options.flag('new_rows')} mean to start those words anew."
-            )
         return used
+
+    def check_share_of_new_words(self, options: Options, copies: Collection[str]) -> None:
+        """Mostly new words are the sign of a dictionary that fairseq-preprocess made anew."""
+        words = self.target.word_count
+        new = [s for row, s in self.added.items() if row < words and s not in copies and not is_filler(s)]
+        if options.new_rows is None and len(new) > _MOST_NEW_WORDS * (words - len(SPECIALS)):
+            raise UpgradeError(
+                f"{len(new)} of the dictionary's {words - len(SPECIALS)} words are new to the file ({few(new)}). Was "
+                "the data binarized without --srcdict? Binarize it with the checkpoint's dictionary, or pass "
+                f"{options.flag('new_rows')} mean to start those words anew."
+            )
 
     def _runs(self) -> Iterator[tuple[int | None, Sequence[int]]]:
         """Target rows in stretches, each with its distance to the file's rows, or None where they are new."""

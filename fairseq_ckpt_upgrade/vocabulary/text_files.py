@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..catalog.published import PUBLISHED, published_by_name
 from ..checkpoint.symbols import SPECIALS, language_code
@@ -62,8 +62,8 @@ def read_entries(path: str) -> list[Entry]:
     return entries
 
 
-def read_dictionary(path: str) -> list[str]:
-    return [*SPECIALS, *(entry.symbol for entry in read_entries(path))]
+def read_dictionary(path: str, lead: Iterable[str] = ()) -> list[str]:
+    return [*SPECIALS, *lead, *(entry.symbol for entry in read_entries(path))]
 
 
 def dictionary_text(entries: Iterable[Entry]) -> str:
@@ -123,6 +123,21 @@ def read_pairs(path: str) -> list[tuple[str, str]]:
             raise UpgradeError(f"line {number} is not one pair: {line[:60]!r}. Write NEW=OLD, or NEW OLD.", path=path)
         pairs.append((fields[0], fields[1]))
     return pairs
+
+
+def read_yaml(path: str) -> dict[str, Any]:
+    """A speech task's description of its data."""
+    import yaml
+
+    try:
+        with open(path, encoding="utf-8-sig") as stream:
+            content = yaml.safe_load(stream)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        cause = " ".join(str(error).split())
+        raise UpgradeError(f"it can't be read as YAML: {cause}. Correct it.", path=path) from error
+    if not isinstance(content, dict):
+        raise UpgradeError("it holds no settings. Use the file that came with the checkpoint.", path=path)
+    return content
 
 
 def read_words(path: str) -> list[str]:

@@ -1,6 +1,11 @@
 """The classification heads that a task adds to RoBERTa or BART, under any name."""
 
-from ..family import Family
+from ..family import LABELS, Family, Rows
 
-HEADS = "classification_heads.*.{dense,out_proj}.{weight,bias}"
-CLASSIFICATION = Family("classification-head", marks=("", HEADS), others=(HEADS,))
+HEADS = "classification_heads.*.{dense,out_proj}.{weight,bias,weight_orig,weight_u,weight_v}"
+CLASSIFICATION = Family(
+    "classification-head",
+    marks=("", HEADS),
+    rows=(Rows("classification_heads.*.out_proj.{weight,bias,weight_orig,weight_u}", LABELS),),
+    others=(HEADS,),
+)

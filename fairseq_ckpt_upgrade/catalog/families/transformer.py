@@ -5,9 +5,11 @@ from __future__ import annotations
 from ..conventions import POSITION_OFFSET
 from ..family import Family, Rows, Split, Tie
 from ..sizes import Dimension, Layers, Size, Stored, Switch, stored
+from .adaptive import BANDS
 
 SOURCE, TARGET = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
 OUTPUT = "decoder.output_projection.weight"
+LM_HEAD = "decoder.output_projection.dense.weight"
 DECODER_MARK = "decoder.layers.0.self_attn.out_proj.weight"
 SHARE_ALL = Tie(TARGET, SOURCE, "share_all_embeddings")
 SHARE_OUTPUT = Tie(
@@ -15,8 +17,7 @@ SHARE_OUTPUT = Tie(
 )
 DECODER_ROWS = (
     Rows(f"{{{TARGET},{OUTPUT},decoder.output_projection.bias}}", "target"),
-    Rows("decoder.embed_tokens.embeddings.#.0.weight", "target", "band"),
-    Rows("decoder.{embed_tokens.embeddings,adaptive_softmax}.*", "target", "bound"),
+    *BANDS,
 )
 SPLITS = (
     Split("*.{embed_tokens,output_projection,q_proj,k_proj,v_proj,fc1}.{weight,bias}", 0),
@@ -62,26 +63,41 @@ _REST: tuple[Size | Tie, ...] = (
     *stored("activation_fn no_scale_embedding"),
     *stored(_ADAPTIVE, False, ("adaptive_input", "adaptive_softmax_cutoff")),
     *stored("no_token_positional_embeddings no_cross_attention cross_self_attention", False),
+    *stored("alignment_heads alignment_layer full_context_alignment scale_fc scale_attn scale_heads scale_resids"),
 )
+_IN_PARALLEL = "{{iterative_,}nonautoregressive,nacrf,cmlm,levenshtein,insertion}_transformer*"
 
 TRANSFORMER = Family(
     "transformer",
     marks=(DECODER_MARK, "encoder.layers.0.self_attn.out_proj.weight", "encoder.embed_tokens.*"),
-    architectures=("transformer", "transformer_{wmt,iwslt,vaswani,tiny,align,from}*", "{m,}bart_*", "*_transformer*"),
+    lacks=(LM_HEAD,),
+    architectures=(
+        "transformer",
+        "transformer_{wmt,iwslt,vaswani,tiny,align,from}*",
+        "{m,}bart_*",
+        _IN_PARALLEL,
+    ),
     rows=(Rows(SOURCE, "source"), *DECODER_ROWS),
     others=stack_tensors("{encoder,decoder}."),
     ties=(SHARE_ALL, SHARE_OUTPUT),
     sizes=(*stack_sizes("encoder", "encoder."), *_embedding_sizes("encoder", "source"), *_DECODER, SHARE_ALL, *_REST),
+    measurable=True,
     splits=SPLITS,
 )
 LANGUAGE_MODEL = Family(
     "transformer-lm",
     marks=(DECODER_MARK, "decoder.embed_tokens.*"),
-    lacks=("*encoder.*",),
+    lacks=("*encoder.*", "decoder.{dur,f0}_*"),
     architectures=("transformer_lm", "transformer_lm_*"),
     rows=DECODER_ROWS,
     others=stack_tensors("decoder."),
     ties=(SHARE_OUTPUT,),
     sizes=(*_DECODER, Dimension("decoder_input_dim", TARGET, -1, or_stored=True), *_REST),
+    measurable=True,
     splits=SPLITS,
+)
+NORMFORMER = Family(
+    "normformer",
+    marks=("", "decoder.layers.0.{c_attn,w_resid,attn_ln.*,ffn_layernorm.*}"),
+    others=("decoder.layers.#.{c_attn,w_resid,attn_ln.*,ffn_layernorm.*}",),
 )

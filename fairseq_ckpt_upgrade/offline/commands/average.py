@@ -6,8 +6,8 @@ import dataclasses
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
-from ...catalog.renamed import settings_to_repair
 from ...checkpoint.value import Checkpoint, learned
 from ...downloads import unpacked
 from ...errors import UpgradeError
@@ -23,9 +23,10 @@ from ...tensors.dtypes import is_float
 from ...tensors.lazy import Weights
 from ...vocabulary.row_map import RowMap
 from ..alignment import plan_beside, row_maps
-from ..conversion import change_dtype, change_settings, record
+from ..conversion import change_dtype, record
 from ..job import Job
 from ..output import Output
+from ..stored_settings import repair_settings
 from .upgrade import inputs_of, one_file
 
 _SAVE = re.compile(r"checkpoint(\d+|_\d+_\d+|_last)\.pt")
@@ -81,6 +82,22 @@ def _matched(plan: Plan, reference: Plan) -> Weights:
     return weights
 
 
+def _average_attached(plan: Plan, plans: Sequence[Plan]) -> None:
+    """Mappings of tensors among the weights, such as a teacher's."""
+    result, attached = plan.result, [each.result.attached_tensors for each in plans]
+
+    def averaged(name: str, own: Any) -> Any:
+        parts = [each[name] for each in attached if name in each and each[name].shape == own.shape]
+        return mean(parts) if len(parts) == len(plans) and is_float(own.dtype) else None
+
+    means = {name: averaged(name, tensor) for name, tensor in result.attached_tensors.items()}
+    for key, held in result.attachments.items():
+        if isinstance(held, dict) and held and all(means.get(f"{key}/{name}") for name in held):
+            result.attachments[key] = {name: means[f"{key}/{name}"] for name in held}
+        else:
+            plan.report.warnings.append(f"{key} can't be averaged, and is that of {result.path}.")
+
+
 def average(sources: Sequence[Checkpoint], output: str, job: Job) -> Output:
     plans = [plan_beside(source, job.options) for source in sources]
 
@@ -101,15 +118,15 @@ def average(sources: Sequence[Checkpoint], output: str, job: Job) -> Output:
     result.layout, uncast = None, result.weights
     if job.dtype:
         change_dtype(plan, job.dtype)
-    change_settings(plan, settings_to_repair(result.settings, result.weights))
+    _average_attached(plan, plans)
+    if repaired := repair_settings(plan, job, changes_rows=False):
+        report.notes.append(f"Stored settings that were changed: {', '.join(repaired)}.")
     record(plan, True, [job.dtype, *(file.fingerprint for source in sources for file in source.files)], uncast)
     report.action = "average"
     report.notes.append(f"The mean of {', '.join(f'{source.path} (update {source.updates})' for source in sources)}.")
     report.warnings += [w for other in plans for w in other.report.warnings if w not in report.warnings]
     if len({digest_of(source.files) for source in sources}) == 1:
         report.warnings.append("There is only one checkpoint here, so the mean is that checkpoint.")
-    if result.attachments:
-        report.warnings.append(f"{few(list(result.attachments))} are no tensors, and are those of {result.path}.")
     report.notes.append(f"Settings and trainer state are those of {result.path}. The others' were dropped.")
     report.reset += ["EMA weights"] * any(source.ema for source in sources)
     report.reset += ["optimizer state"] * any(source.optimizer is not None for source in sources)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from ...formats.fairseq_file.shards import Disk
 from ...opening import read_checkpoint
 from ...plan.make import Plan
 from ...report import few
-from ...storage.atomic import Destination
+from ...storage.atomic import Advance, Destination
 from ...storage.inputs import blaming
 from ...vocabulary.sentence_pieces import SentencePieceModel
 from ...vocabulary.text_files import numbered_lines, read_words
@@ -26,14 +27,17 @@ from ..conversion import change_settings, changes_rows, convert
 from ..job import Job
 from ..new_vocabulary import with_appended
 from ..output import Output, text_part
-from ..portable import dictionary_parts, language_part, portable_settings, require_words
+from ..portable import MODEL, configured_parts, dictionary_parts, language_part, portable_settings, require_words
 from .upgrade import inputs_of, one_file
 
-_MODEL = "model.pt"
 # The name that `from_pretrained` looks for.
 _TOKENIZER = "sentencepiece.bpe.model"
 _DICTIONARY = re.compile(r"dict(\..+)?\.txt|langs\.txt")
 _MOST_UNKNOWN = 0.05
+
+
+def _write_bytes(name: str, read: Callable[[], bytes], folder: Path, advance: Advance) -> None:
+    (folder / name).write_bytes(read())
 
 
 def _folder(
@@ -46,24 +50,27 @@ def _folder(
     tokenizer: Callable[[], bytes] | None = None,
 ) -> Output:
     with blaming(source.path):
-        texts = {**dictionary_parts(plan, counts), **language_part(plan)}
+        configuration, copied = configured_parts(plan)
+        texts = {**dictionary_parts(plan, counts), **language_part(plan), **configuration}
     changes = {key: value for key, value in portable_settings(plan).items() if plan.result.settings.get(key) != value}
     change_settings(plan, changes)
     plan.result.trainer_state.pop(JOINED_KEY, None)  # its settings name the training machine's paths
-    parts, nbytes = one_file(plan, job, _MODEL)
+    parts, nbytes = one_file(plan, job, MODEL)
     parts += [text_part(*item) for item in texts.items()]
-    names = [_MODEL, *(name for names in texts for name in names)]
-    if tokenizer is not None:
-        names.append(_TOKENIZER)
-        parts.append(lambda folder, _: (folder / _TOKENIZER).write_bytes(tokenizer()))
+    names = [MODEL, *(name for names in texts for name in names)]
+    readers = {name: Path(path).read_bytes for name, path in copied.items() if name not in names}
+    readers.update({_TOKENIZER: tokenizer} if tokenizer else {})
+    names += readers
+    parts += [functools.partial(_write_bytes, name, read) for name, read in readers.items()]
     plan.report.notes.append(f"The folder has {few(names)}.")
     if changes:
         plan.report.notes.append(f"Stored settings that were changed to suit it: {', '.join(map(str, changes))}.")
     if left := [n for n in sorted(Disk().names_in(path)) if _DICTIONARY.fullmatch(n) and n not in names]:
         plan.report.warnings.append(f"{few(left)} were in the folder, and stay. They may not fit this model.")
     destination = Destination.of_folder(
-        path, _MODEL, names.__contains__, job.force, [*inputs_of([source], [plan], job), *read]
+        path, MODEL, names.__contains__, job.force, [*inputs_of([source], [plan], job), *read]
     )
+    destination.nested = [name for name in names if "/" in name]
     return Output(destination, plan.report, [source], parts, nbytes)
 
 
@@ -78,8 +85,8 @@ def _rebuilt(source: Vocabulary, words: Sequence[str], checkpoint: Checkpoint) -
 
 def export_fairseq(path: str, output: str, job: Job, sentencepiece_model: str | None) -> Output:
     source = read_checkpoint(path)
-    job = dataclasses.replace(job, weights_only=True)
     revises = not (job.to_dict or job.to_langs)
+    job = dataclasses.replace(job, weights_only=True, standalone=True, keeps_rows=revises)
     plan = convert(source, job, (lambda _, old: _rebuilt(old, require_words(old), source)) if revises else None)
     plan.result.layout = None
     plan.report.notes.append(f"Dropped from extra_state: {', '.join(map(str, plan.result.extra_state))}.")

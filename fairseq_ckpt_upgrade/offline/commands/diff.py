@@ -8,12 +8,12 @@ from typing import Any
 
 from ...catalog.duplicates import copied_from
 from ...checkpoint.objects import number
-from ...checkpoint.value import CRITERION_PREFIX, OptimizerState, learned
+from ...checkpoint.value import CRITERION_PREFIX, Checkpoint, OptimizerState, learned
 from ...opening import read_checkpoint
 from ...plan.make import Plan
 from ...report import few, fold
 from ...tensors.arrays import largest_difference
-from ...tensors.lazy import LazyTensor
+from ...tensors.lazy import LazyTensor, Weights
 from ...vocabulary.row_map import RowMap
 from ..alignment import plan_beside, row_maps
 from ..job import Job
@@ -83,14 +83,16 @@ def _optimizer(first: Plan, second: Plan, maps: Mapping[str, RowMap]) -> Iterato
                 yield f"{name}: {key}", _compare(value, LazyTensor.zeros(value.dtype, value.shape))
 
 
+def _parameters(checkpoint: Checkpoint) -> Weights:
+    criterion = {CRITERION_PREFIX + name: tensor for name, tensor in checkpoint.criterion.items()}
+    return {**learned(checkpoint.weights), **checkpoint.attached_tensors, **criterion}
+
+
 def diff(first_path: str, second_path: str, job: Job) -> Differences:
     sources = [read_checkpoint(path) for path in (first_path, second_path)]
     first, second = (plan_beside(source, job.options, not job.weights_only) for source in sources)
     found, maps = Differences(), row_maps(second, first)
-    left, right = (
-        {**learned(each.weights), **{CRITERION_PREFIX + name: tensor for name, tensor in each.criterion.items()}}
-        for each in (first.result, second.result)
-    )
+    left, right = _parameters(first.result), _parameters(second.result)
     compared: dict[tuple[LazyTensor, LazyTensor], float | str] = {}
     for name in filter(right.__contains__, left):
         if (pair := (left[name], right[name])) not in compared:

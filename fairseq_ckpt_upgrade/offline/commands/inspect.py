@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
+import os
 from typing import Any
 
+from ...catalog import tasks
 from ...catalog.evaluated import unsafe_settings
+from ...catalog.family import LABELS
 from ...catalog.parts import NOT_IN_THIS_FAIRSEQ, has_experts
-from ...catalog.renamed import settings_to_repair
 from ...catalog.structure import Structure
+from ...checkpoint.settings import stored_groups
 from ...checkpoint.symbols import Vocabulary
 from ...checkpoint.ties import groups, regrouped, shared_storage
 from ...checkpoint.value import Checkpoint, OptimizerState, learned
@@ -17,12 +20,16 @@ from ...formats.fairseq_file.same_save import IncompleteSet
 from ...opening import read_checkpoint
 from ...options import Options
 from ...plan import flags
+from ...plan.nested import nested_in
+from ...plan.repairs import Repair
 from ...report import fold
 from ...rules.index import apply_built_in, likely_release
 from ...rules.legacy import Context
 from ...storage.inputs import blaming
 from ...tensors.lazy import Weights
 from ...vocabulary.evidence import find_symbols
+from ..job import Job
+from ..stored_settings import PRETRAINED_FLAG
 
 FORMAT_VERSION = 1
 
@@ -42,12 +49,13 @@ def _vocabularies(
         try:
             known = find_symbols(checkpoint, weights, side, rows, options)
         except UpgradeError as error:
-            if options.from_dict or options.from_langs:
+            if (options.from_dict or options.from_langs) and side != LABELS:
                 raise
             found[key]["evidence"] = list(error.problems)
             continue
-        last = known.vocabulary
-        found[key].update(words=last.word_count, languages=list(last.codes), tail=list(last.tail))
+        symbols = known.vocabulary
+        last = last if side == LABELS else symbols
+        found[key].update(words=symbols.word_count, languages=list(symbols.codes), tail=list(symbols.tail))
         found[key]["evidence"] = known.evidence + known.warnings
     return list(found.values()), last
 
@@ -69,7 +77,28 @@ def _text(value: Any) -> str | None:
     return None if value is None else str(value)
 
 
-def _describe(checkpoint: Checkpoint, options: Options, incomplete: str | None) -> dict[str, Any]:
+def _flags(
+    source: Checkpoint, repair: Repair, weights: Weights, ties: dict[str, str], known: Vocabulary | None, alone: bool
+) -> str:
+    """With `alone`, those of the model and not of its task."""
+    shapes, structure = {name: tensor.shape for name, tensor in weights.items()}, Structure(weights)
+    # The other repairs make a stored file load, and would give a new run another model than the file's.
+    pair = {key: value for key, value in repair.changed.items() if key in ("source_lang", "target_lang")}
+    settings: dict[str, Any] = {**source.settings, **pair}
+    arch, task = flags.architecture(structure, settings), {} if alone else flags.task_flags(settings, known, shapes)
+    model = structure.settings(shapes, ties, settings, stored_groups(source.trainer_state).get("model", ()))
+    if nested := nested_in(weights):
+        found = repair.files[0] if repair.files else source.path if nested.settings else settings.get(nested.path)
+        model[nested.path] = found and os.path.abspath(found)
+    if not (structure.main and structure.main.hydra):
+        return flags.command_line({"arch": arch, **task, **model})
+    if alone:
+        return flags.hydra_group("model", arch, model)
+    model = {key: value for key, value in model.items() if key not in tasks.GIVEN_TO_MODELS}
+    return f"{flags.hydra_group('task', task.pop('task'), task)} {flags.hydra_group('model', arch, model)}"
+
+
+def _describe(checkpoint: Checkpoint, job: Job, model_only: bool, incomplete: str | None) -> dict[str, Any]:
     settings, provenance = checkpoint.settings, checkpoint.provenance
     experts = NOT_IN_THIS_FAIRSEQ if has_experts(checkpoint.weights) else None
     obstacles = [*filter(None, [incomplete, experts]), *unsafe_settings(checkpoint.trainer_state)]
@@ -84,15 +113,12 @@ def _describe(checkpoint: Checkpoint, options: Options, incomplete: str | None) 
     dtypes: collections.Counter[str] = collections.Counter()
     for name, tensor in tensors.items():
         dtypes[tensor.dtype] += 0 if name in ties else tensor.numel
-    vocabularies, vocabulary = _vocabularies(checkpoint, weights, options)
-    shapes, structure = {name: tensor.shape for name, tensor in weights.items()}, Structure(weights)
-    needed = {
-        "arch": flags.architecture(structure, settings),
-        **flags.task_flags(settings, vocabulary, shapes),
-        **structure.settings(shapes, ties, settings),
-    }
+    vocabularies, vocabulary = _vocabularies(checkpoint, weights, job.options)
+    repair, structure = Repair(checkpoint, pretrained=job.pretrained).run(), Structure(weights)
+    obstacles += repair.lacking_pretrained(PRETRAINED_FLAG) + repair.obstacles
     unknown, own = flags.why_unknown(structure, settings) if weights else None, structure.unexplained()
     warnings = [f"Add the flags of your own that build {fold(own, 2)}."] if own and not unknown else []
+    needed = _flags(checkpoint, repair, weights, ties, vocabulary, model_only) if weights and not unknown else None
     return {
         "format_version": FORMAT_VERSION,
         "path": checkpoint.path,
@@ -112,15 +138,16 @@ def _describe(checkpoint: Checkpoint, options: Options, incomplete: str | None) 
         "shards": checkpoint.shard_count and {"count": checkpoint.shard_count, "complete": incomplete is None},
         "rules": rules,
         "rules_applied": provenance.rules if provenance else [],
-        "repairs": settings_to_repair(settings, weights),
-        "flags": flags.command_line(needed) if weights and not unknown else None,
+        "repairs": repair.changed,
+        "settings_to_drop": repair.dropped,
+        "flags": needed,
         "flags_unknown": unknown,
         "obstacles": obstacles,
         "warnings": checkpoint.warnings + warnings,
     }
 
 
-def describe(path: str, options: Options) -> dict[str, Any]:
+def describe(path: str, job: Job, model_only: bool = False) -> dict[str, Any]:
     incomplete = None
     try:
         checkpoint = read_checkpoint(path)
@@ -129,4 +156,4 @@ def describe(path: str, options: Options) -> dict[str, Any]:
             raise
         checkpoint, incomplete = error.first, str(error)
     with blaming(checkpoint.path):
-        return _describe(checkpoint, options, incomplete)
+        return _describe(checkpoint, job, model_only, incomplete)

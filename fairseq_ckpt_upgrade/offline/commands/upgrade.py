@@ -175,8 +175,8 @@ def upgrade(path: str, output: str, job: Job) -> Output:
         plan.report.notes.append(f"Written beside it: {', '.join(beside)}.")
     parts, nbytes, members = _files(plan, source, job, name)
     key = members[0] if members else None
-    entries = [Path(each).parts[0] for each in beside]
-    destination = _destination(output, job, [*inputs_of([source], [plan], job), *kept.values()], entries, key)
+    destination = _destination(output, job, [*inputs_of([source], [plan], job), *kept.values()], beside, key)
+    destination.nested = [each for each in beside if "/" in each]
     plan.report.warnings += _namesake_warnings(output, key)
     result = Output(destination, plan.report, [source], [*parts, *(text_part(*item) for item in texts.items())], nbytes)
     if members:

@@ -19,7 +19,7 @@ from ...tensors.lazy import LazyTensor, Weights
 
 def tensors_of(checkpoint: Checkpoint) -> Weights:
     """Each distinct tensor, under a name to report it by."""
-    tensors = dict(checkpoint.weights)
+    tensors = {**checkpoint.weights, **checkpoint.attached_tensors}
     for key, weights in {**checkpoint.ema, "criterion": checkpoint.criterion}.items():
         tensors.update({f"{name} ({key})": tensor for name, tensor in weights.items() if not is_bookkeeping(name)})
     state = checkpoint.optimizer

@@ -1,0 +1,108 @@
+"""The pretrained speech model that a finetuned one is built around, loaded through the engine."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import importlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from fairseq import checkpoint_utils
+from omegaconf import OmegaConf
+from torch import nn
+
+from ..catalog.families.wav2vec import IN_ENCODER
+from ..catalog.structure import Structure
+from ..checkpoint.value import Checkpoint
+from ..compat.patching import Overlay, Patch, swapped, wrap
+from ..errors import UpgradeError
+from ..formats.fairseq_file.shards import Disk
+from ..live.load_into import load_weights
+from ..live.model import LiveModel
+from ..opening import exists, read_checkpoint
+from ..options import Options
+from ..plan.nested import nested_in, pretrained_part
+from .decoding import configuration, repaired_for_building
+from .options import training_options
+from .remote import local_path
+from .resuming import choose
+
+
+def _run_of(cfg: Any) -> Any:
+    """The whole configuration that a model's is part of."""
+    return cfg._get_root() if OmegaConf.is_config(cfg) else cfg
+
+
+def _starting_file(cfg: Any) -> Checkpoint | None:
+    """The finetuned file that this run will load, and that fills the pretrained model too."""
+    run = _run_of(cfg)
+    saving = run.get("checkpoint") if OmegaConf.is_config(run) else run
+    if not hasattr(saving, "restore_file") or not exists(path := choose(saving, Disk(), sharded=False).path):
+        return None
+    start = read_checkpoint(path)
+    return start if pretrained_part(start) is not start else None
+
+
+def _pretrained(cfg: Any) -> tuple[Checkpoint, bool]:
+    """Where its settings come from, and whether its weights do too."""
+    missing = OmegaConf.is_config(cfg) and OmegaConf.is_missing(cfg, IN_ENCODER.path)
+    path = "" if missing else local_path(os.fspath(getattr(cfg, IN_ENCODER.path) or ""))
+    if path and exists(path):
+        return pretrained_part(read_checkpoint(path)), not cfg.no_pretrained_weights
+    if (start := _starting_file(cfg)) is None:
+        cause = "no such file" if path else "no pretrained model is named"
+        raise UpgradeError(
+            f"{cause}. Give {IN_ENCODER.path} the pretrained file, or a finetuned one with {IN_ENCODER.settings}.",
+            path=path,
+        )
+    if missing:
+        setattr(cfg, IN_ENCODER.path, start.path)
+    return pretrained_part(start), False
+
+
+def _load(model: nn.Module, pretrained: Checkpoint, cfg: Any) -> None:
+    """What only pretraining needs has been taken out of `model`, and is reported as unused."""
+    own, given = LiveModel(model).tensors, training_options(_run_of(cfg))
+    removed = [f"{name}.*" for name, child in model._modules.items() if child is None]
+    names = [*pretrained.weights, *pretrained.attachments]
+    unused = [glob for glob in (*removed, *pretrained.attachments, *given.allow_unused) if fnmatch.filter(names, glob)]
+    new = [glob for glob in given.allow_new if fnmatch.filter(own, glob)]
+    load_weights(model, pretrained, Options(allow_new=tuple(new), allow_unused=tuple(unused)), "load", {})
+
+
+def _patch_encoder(module_name: str, class_name: str) -> None:
+    module = importlib.import_module(module_name)
+    encoder = getattr(module, class_name)
+
+    @wrap(encoder, "__init__", ["self", "cfg"])
+    def construct(original: Any, self: Any, cfg: Any, *arguments: Any, **keywords: Any) -> None:
+        if getattr(cfg, IN_ENCODER.settings) is not None or getattr(cfg, "load_ema", False):
+            return original(self, cfg, *arguments, **keywords)
+        pretrained, has_weights = _pretrained(cfg)
+        if nested_in(pretrained.weights):
+            raise UpgradeError(
+                f"it is a finetuned model that holds no {IN_ENCODER.settings}. Give {IN_ENCODER.path} the file that "
+                "it was finetuned from.",
+                path=pretrained.path,
+            )
+        repair = repaired_for_building(pretrained, {}, with_task=True)
+        if has_weights and Structure(pretrained.weights).main is None:  # fairseq may rename its tensors
+            return original(self, cfg, *arguments, **keywords)
+
+        def settings_only(path: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+            return {**configuration(repair, overrides), "model": {}}
+
+        loader = Overlay(checkpoint_utils, load_checkpoint_to_cpu=settings_only)
+        with swapped(module, "checkpoint_utils", loader), swapped(encoder, "load_model_weights", lambda *_: None):
+            original(self, cfg, *arguments, **keywords)
+        inner = getattr(self, IN_ENCODER.prefix.rstrip("."))
+        if has_weights and not any(parameter.is_meta for parameter in inner.parameters()):
+            _load(inner, pretrained, cfg)
+
+
+PATCHES = tuple(
+    Patch(f"the pretrained model in {name}", functools.partial(_patch_encoder, f"fairseq.models.{module}", name))
+    for module, name in (("wav2vec.wav2vec2_asr", "Wav2VecEncoder"), ("hubert.hubert_asr", "HubertEncoder"))
+)
