@@ -74,6 +74,8 @@ _FIELDS = {
     },
 }
 FIELDS = {group: {name: text.split() for name, text in named.items()} for group, named in _FIELDS.items()}
+# A Namespace has these as text, which their dataclass refuses. They only steer pretraining.
+ONCE_TEXT = ("latent_temp", "vq_temp")
 
 
 def fields_of(group: str, name: str) -> list[str] | None:

@@ -12,7 +12,7 @@ FOR_TRAINING = pattern(
     "*{dropout,layerdrop,drop_path,negatives,loss,freeze,init,_decay,grad_mult,checkpoint_act,offload}*",
     "{apply_mask,zero_mask,inverse_mask,require_same_masks,{no_,}mask_*,skip_{no,}mask*,pct_holes,latent_temp}",
     "{eval_*,*{fp16,bf16},tpu,seed,ddp_backend,*world_size,min_params_to_wrap,batch_size*,no_pretrained_weights}",
-    "{load_ema,update_alibi,reset_dict,seq2seq_path}",
+    "{load_ema,update_alibi,reset_dict,seq2seq_path,arch,task,criterion}",
     # Tensors show these.
     "{moe_*,*_moe_*,adp_{dim,act_fn,trf_idx}}",
 )

@@ -57,7 +57,7 @@ def _by_flags(draft: Draft, target: Target, as_read: Weights, structure: Structu
     ignored = sharing * (not misfits.untied) + LENGTHS * options.resize_positions
     differing = {key: value for key, value in flags.differences(file, model).items() if key not in ignored}
     if not (any(misfits) and any(not SHAPELESS.fullmatch(key) or key.endswith("before") for key in differing)):
-        if shapeless := {key: value for key, value in differing.items() if SHAPELESS.fullmatch(key)}:
+        if shapeless := {k: v for k, v in differing.items() if SHAPELESS.fullmatch(k) and target.settings}:
             draft.report.warnings.append(
                 f"The command computes something else from the same weights: {flags.advice(shapeless, model, hydra)}"
             )

@@ -11,7 +11,7 @@ from ..catalog import tasks
 from ..catalog.evaluated import is_safe
 from ..catalog.family import pattern
 from ..catalog.fields import fields_of
-from ..catalog.renamed import todays_architecture, todays_task
+from ..catalog.renamed import INITIALISING, todays_architecture, todays_task, without_files
 from ..catalog.sizes import Shapes
 from ..catalog.structure import Structure, measure
 from ..checkpoint.symbols import Vocabulary
@@ -35,7 +35,8 @@ def why_unknown(structure: Structure, settings: Mapping[str, Any]) -> str | None
 
 
 def architecture(structure: Structure, settings: Mapping[str, Any]) -> str | None:
-    if stored := todays_architecture(settings.get("arch")):
+    plainer = without_files(list(filter(settings.get, INITIALISING))).get("arch")
+    if stored := todays_architecture(plainer or settings.get("arch")):
         # No flag can turn the embedding scale back on, so the architecture must.
         return "m" + stored if stored.startswith("bart_") and settings.get("no_scale_embedding") is False else stored
     return structure.main.architectures[0] if structure.main else None
@@ -80,18 +81,23 @@ def _for_hydra(value: Any) -> str | None:
     return None if re.search(r"[$'\\]", text) else f"'{text}'"
 
 
-def overrides(flags: Flags, group: str) -> str:
-    """The same for fairseq-hydra-train."""
+def _spelled_for_hydra(flags: Flags) -> dict[str, str]:
     safe = (key for key, value in flags.items() if value is not None and is_safe(key, value))
     spelled = {key: _for_hydra(flags[key]) for key in safe if re.fullmatch(r"\w+", key, re.A)}
-    return " ".join(shlex.quote(f"{group}.{key}={text}") for key, text in spelled.items() if text is not None)
+    return {key: text for key, text in spelled.items() if text is not None}
+
+
+def overrides(flags: Flags, group: str) -> str:
+    """The same for fairseq-hydra-train."""
+    return " ".join(shlex.quote(f"{group}.{key}={text}") for key, text in _spelled_for_hydra(flags).items())
 
 
 def hydra_group(group: str, name: Any, flags: Flags) -> str:
-    """Hydra composes before fairseq imports a user's folder, so a model from there has all its settings added."""
-    if fields_of(group, str(name)) is None:
-        return overrides({"_name": name, **flags}, f"+{group}")
-    return f"{group}={name} {overrides(flags, group)}".strip()
+    """Hydra composes before fairseq imports a user's folder, so a model from there is given as one mapping."""
+    if fields_of(group, str(name)) is not None:
+        return f"{group}={name} {overrides(flags, group)}".strip()
+    pairs = ",".join(f"{key}:{text}" for key, text in _spelled_for_hydra({"_name": name, **flags}).items())
+    return shlex.quote(f"+{group}={{{pairs}}}")
 
 
 def differences(file: Flags, model: Flags) -> Flags:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import os
 from argparse import Namespace
-from collections.abc import Mapping
 from typing import Any
 
 from ..catalog.family import Nested
+from ..catalog.fields import ONCE_TEXT, fields_of
 from ..catalog.structure import Structure
 from ..checkpoint.settings import as_envelope, read_settings, stored_groups, with_settings
 from ..checkpoint.value import Checkpoint, learned
@@ -75,14 +75,26 @@ def find_pretrained(outer: Checkpoint, nested: Nested, named: str | None) -> Che
     return None
 
 
-def settings_to_hold(outer: Checkpoint, nested: Nested, pretrained: Mapping[str, Any]) -> Any:
-    """The settings in the envelope `pretrained`, as the outer model's would hold them."""
+def with_passed(outer: Checkpoint, nested: Nested, pretrained: dict[str, Any]) -> dict[str, Any]:
+    """The envelope `pretrained`, with the settings that the outer model's replace."""
     settings = outer.settings
-    passed = {inner: settings[own] for own, inner in nested.passed if settings.get(own) is not None}
-    envelope = with_settings(dict(pretrained), passed)
+    return with_settings(
+        pretrained, {new: settings[own] for own, new in nested.passed if settings.get(own) is not None}
+    )
+
+
+def as_held(outer: Checkpoint, envelope: dict[str, Any]) -> Any:
+    """In the form that the outer settings can hold: fairseq converts a Namespace only inside another."""
     groups = {name: group for name, group in stored_groups(envelope).items() if name in ("task", "model")}
-    if len(groups) == 2 and "model" in stored_groups(outer.trainer_state):
-        return groups
-    # A Namespace can hold only another.
     flat = read_settings({"cfg": groups} if len(groups) == 2 else envelope)
-    return Namespace(**{key: value for key, value in flat.items() if not isinstance(value, dict)})
+    names = {"task": str(flat.get("task")), "model": str(flat.get("arch"))}
+    if "model" not in stored_groups(outer.trainer_state):
+        return envelope.get("args") or Namespace(**{k: v for k, v in flat.items() if not isinstance(v, dict)})
+    if len(groups) == 2:
+        return groups
+
+    def group(kind: str) -> dict[str, Any]:
+        kept = (key for key in fields_of(kind, names[kind]) or () if key in flat and key not in ONCE_TEXT)
+        return {"_name": names[kind], **{key: flat[key] for key in kept}}
+
+    return {kind: group(kind) for kind in names}

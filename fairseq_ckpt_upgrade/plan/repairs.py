@@ -20,7 +20,7 @@ from ..rules.index import QUANTIZATION, apply_built_in
 from ..rules.legacy import Context
 from ..vocabulary.data_folder import DataFolder
 from . import moved_paths
-from .nested import find_pretrained, held_settings, nested_in, settings_to_hold
+from .nested import as_held, find_pretrained, held_settings, nested_in, with_passed
 from .stale_keys import FieldsOf, without_stale_keys
 
 
@@ -98,13 +98,14 @@ class Repair:
                 moved = found.path != self.settings.get(nested.path)
                 self.change({nested.path: os.path.abspath(found.path)} if moved else {})
                 return
-            held = as_envelope(settings_to_hold(outer, nested, found.trainer_state))
+            held = as_envelope(as_held(outer, with_passed(outer, nested, found.trainer_state)))
             self.changed[nested.settings] = f"those of {found.path}"
         prefix = f"{nested.settings}."
         changes = settings_to_repair(read_settings(held), ())
         self.changed.update({prefix + key: value for key, value in changes.items()})
         held = self._without_stale_keys(with_settings(held, changes), prefix, ("model", "task"))
-        self._store(with_settings(outer.trainer_state, {nested.settings: held.get("args") or held["cfg"]}))
+        stored = held["cfg"] if "cfg" in held else as_held(outer, held)
+        self._store(with_settings(outer.trainer_state, {nested.settings: stored}))
 
     def _repair_paths(self) -> None:
         self.change(moved_paths.without_initialisers(self.settings, self.given))

@@ -15,6 +15,7 @@ from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleE
 from omegaconf.errors import ValidationError
 
 from ..catalog.stale import home_of
+from ..catalog.tasks import Task, task_of
 from ..checkpoint.settings import read_settings
 from ..checkpoint.value import Checkpoint
 from ..errors import UpgradeError
@@ -22,7 +23,7 @@ from ..plan.moved_paths import is_gone
 from ..plan.nested import held_settings, nested_in
 from ..plan.repairs import Repair
 from ..storage.inputs import blaming
-from ..vocabulary.data_folder import first_path
+from ..vocabulary.data_folder import first_path, has_no_pair
 
 _OVERRIDE = """--model-overrides '{"{}": "PATH"}', or arg_overrides in Python"""
 
@@ -84,8 +85,8 @@ def repaired(checkpoint: Checkpoint, overrides: Mapping[str, Any], with_task: bo
 def _missing_file(repair: Repair, error: Exception) -> str | None:
     settings, text = repair.settings, str(error)
     if repair.data and (lacking := repair.data.lacking):
-        if any("?" in path for path in lacking) and "language pair" in text:
-            fix = _OVERRIDE.replace('"{}": "PATH"', '"source_lang": "xx", "target_lang": "yy"')
+        if has_no_pair(settings, task_of(settings) or Task()):
+            fix = _OVERRIDE.replace('"{}"', '"source_lang": "xx", "target_lang": "yy", "data"')
             return f"it stores no language pair, and no folder here shows one. Pass {fix}."
         if names := [path[len(repair.data.path) :].lstrip("/") for path in lacking if path in text]:
             return (

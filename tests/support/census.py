@@ -60,14 +60,14 @@ _COMMANDS = {
     "xlm_base": "--task cross_lingual_lm --monolingual-langs de,en",
     "bert_*": "--task legacy_masked_lm",
     "transformer_from_pretrained_xlm": "--task translation_from_pretrained_xlm -s de -t en --encoder-learned-pos "
-    "--decoder-learned-pos --max-source-positions 512 --max-target-positions 512 "
+    "--decoder-ffn-embed-dim 24 --decoder-learned-pos --max-source-positions 512 --max-target-positions 512 "
     "--pretrained-xlm-checkpoint {0}/xlm_base.pt",
     "wav2vec": "--task audio_pretraining --vq-type gumbel --vq-vars 4",
     "wav2vec2": "--task audio_pretraining --quantize-targets --latent-vars 6 --layer-norm-first",
     "wav2vec_ctc": _LETTERS,
     "wav2vec_seq2seq": f"{_LETTERS} --autoregressive --decoder-normalize-before --decoder-embed-dim 12",
     "hubert": "--task hubert_pretraining --labels ['km'] --label-rate 50",
-    "hubert_ctc": "--task hubert_pretraining --fine-tuning --w2v-path {0}/hubert.pt",
+    "hubert_ctc": "--task hubert_pretraining --fine-tuning --labels ['ltr'] --w2v-path {0}/hubert.pt",
     "xm_transformer": "--task speech_to_text --w2v-path {0}/wav2vec2.pt --max-positions 40",
     "s2t_berard*": "--task speech_to_text --input-layers [8,8] --conv-layers [(4,3,2)]",
     "s2t_conformer": f"--task speech_to_text {_FRAMES}",
@@ -106,6 +106,8 @@ def command(arch, folder):
     parser = argparse.ArgumentParser(conflict_handler="resolve")
     models.ARCH_MODEL_REGISTRY[arch].add_args(parser)
     flags = {f"--{key.replace('_', '-')}": value for key, value in _SIZES.items()}
+    if "multilingual" in arch:  # it would keep this flag's value as text
+        del flags["--decoder-output-dim"]
     sizes = [word for flag, value in flags.items() if flag in parser._option_string_actions for word in (flag, value)]
     own = next(text for glob, text in _COMMANDS.items() if fnmatch.fnmatchcase(arch, glob))
     return [folder, "--arch", arch, *sizes, *own.format(folder).split(), *made_up.TINY]

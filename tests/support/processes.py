@@ -32,11 +32,11 @@ def _prepare(patches):
         import fairseq_ckpt_upgrade
     elif patches in ("stock", "cpu"):
         os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
-    if patches == "cpu":  # stock loading and saving, with only what FSDP needs to run here at all
-        fairseq = sys.modules.pop("fairseq")
+        fairseq = sys.modules.pop("fairseq")  # or a test module that imports our package would install the plugin
         import fairseq_ckpt_upgrade  # noqa: F401
 
         sys.modules["fairseq"] = fairseq
+    if patches == "cpu":  # stock loading and saving, with only what FSDP needs to run here at all
         from fairseq_ckpt_upgrade.compat import cpu, fairscale_fixes, fairseq_fixes
 
         for part in (fairseq_fixes, cpu, fairscale_fixes):

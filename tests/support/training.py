@@ -52,17 +52,7 @@ class _Collector(logging.Handler):
 class Run:
     def __init__(self, words, before_wrapping=None, device=None):
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        sys.argv = [
-            "fairseq-train",
-            *map(str, words),
-            "--distributed-world-size",
-            str(self.ranks),
-            "--distributed-rank",
-            str(self.rank),
-        ]
-        parser = options.get_training_parser()
-        arguments = options.parse_args_and_arch(parser)
-        cfg = self.cfg = dataclass_utils.convert_namespace_to_omegaconf(arguments)
+        cfg = self.cfg = self._parsed(words) if isinstance(words, (list, tuple)) else words
         np.random.seed(cfg.common.seed)
         utils.set_torch_seed(cfg.common.seed)
         self.task = tasks.setup_task(cfg.task)
@@ -84,6 +74,12 @@ class Run:
         self._log = _Collector()
         logging.getLogger("fairseq_ckpt_upgrade").addHandler(self._log)
         logging.getLogger("fairseq_ckpt_upgrade").setLevel(logging.INFO)
+
+    def _parsed(self, words):
+        ranks = ["--distributed-world-size", self.ranks, "--distributed-rank", self.rank]
+        sys.argv = ["fairseq-train", *map(str, [*words, *ranks])]
+        arguments = options.parse_args_and_arch(options.get_training_parser())
+        return dataclass_utils.convert_namespace_to_omegaconf(arguments)
 
     def _move_to(self, device):
         """What the trainer does for CUDA, for a device that it doesn't know."""

@@ -27,8 +27,9 @@ def _acoustic(model, source):
 
 def _edits(model, src_tokens, src_lengths, prev_output_tokens):
     memory = model.encoder(src_tokens, src_lengths=src_lengths)
+    given = {"normalize": False, "encoder_out": memory, "prev_output_tokens": prev_output_tokens}
     heads = {head: getattr(model.decoder, f"forward_{head}") for head in ("word_ins", "mask_ins", "word_del")}
-    return {head: forward(False, memory, prev_output_tokens)[0] for head, forward in heads.items()}
+    return {head: forward(**given)[0] for head, forward in heads.items()}
 
 
 @torch.no_grad()

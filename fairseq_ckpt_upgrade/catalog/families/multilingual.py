@@ -7,7 +7,7 @@ from .transformer import DECODER_MARK
 _STACKS = of_stacks("layers embed_dim ffn_embed_dim attention_heads normalize_before learned_pos")
 _SHARING = "share_encoders share_decoders share_encoder_embeddings share_decoder_embeddings share_all_embeddings"
 _REST = "share_decoder_input_output_embed max_source_positions max_target_positions activation_fn layernorm_embedding"
-_REST += " no_scale_embedding no_token_positional_embeddings no_decoder_final_norm decoder_output_dim"
+_REST += " no_scale_embedding no_token_positional_embeddings no_decoder_final_norm"
 
 MULTILINGUAL = Family(
     "multilingual-transformer",

@@ -25,7 +25,7 @@ TRANSFORMER = Family(
         _STACKED_UNITS,
     ),
     ties=(SHARE_OUTPUT,),
-    sizes=stored(f"{SUBSAMPLED} {_DECODER} depthwise_conv_kernel_size attn_type pos_enc_type"),
+    sizes=stored(f"{SUBSAMPLED} {_DECODER} attn_type pos_enc_type"),
 )
 CONVOLUTIONAL = Family(
     "speech-convtransformer",

@@ -5,7 +5,7 @@ from ..sizes import of_stacks, stored
 from .speech_to_text import SUBSAMPLED, SUBSAMPLED_ENCODER, SUBSAMPLED_MARK
 from .transformer import SOURCE
 
-_ROWS = (Rows(f"{{{SOURCE},encoder.ctc_proj.{{weight,bias}}}}", "source"),)
+_ROWS = (Rows(f"{{{SOURCE},{{{{en,de}}coder.,}}ctc_proj.{{weight,bias}}}}", "source"),)
 _POSTNET = "output_frame_dim postnet_layers postnet_conv_dim postnet_conv_kernel_size"
 _SPEAKERS = "encoder.{embed_speaker,spk_emb_proj}.*"
 _DECODER = "decoder.{pos_emb_alpha,{prenet,transformer_layers,layer_norm,feat_proj,eos_proj,postnet}.*}"
@@ -25,10 +25,10 @@ _TACOTRON = "encoder_embed_dim encoder_conv_layers encoder_conv_kernel_size enco
 _TACOTRON += " attention_conv_dim attention_conv_kernel_size attention_use_cumprob init_attn_c zoneout prenet_layers"
 TACOTRON = Family(
     "tacotron-2",
-    marks=("decoder.lstm.0.weight_ih", "decoder.postnet.*"),
+    marks=("decoder.attention_lstm.lstm_cell.weight_ih",),
     architectures=("tacotron_2",),
     rows=_ROWS,
-    others=("encoder.{convolutions,lstm}.*", _SPEAKERS, "decoder.{attention,lstm}.*", _DECODER),
+    others=("encoder.{convolutions,lstm}.*", _SPEAKERS, "decoder.{attention,attention_lstm,lstm}.*", _DECODER),
     sizes=stored(f"{_TACOTRON} prenet_dim decoder_lstm_layers decoder_lstm_dim {_POSTNET}"),
 )
 _FASTSPEECH = "fft_hidden_dim fft_kernel_size var_pred_n_bins var_pred_hidden_dim var_pred_kernel_size add_postnet"
