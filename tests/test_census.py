@@ -10,7 +10,7 @@ from fairseq import checkpoint_utils, models, tasks
 from fairseq.dataclass.configs import GenerationConfig
 from fairseq.tasks.audio_pretraining import InferredW2vConfig
 from support import census, hydra_runs, made_up, training
-from support.commands import tool
+from support.commands import refusal, tool
 from support.legacy import ROOT
 from support.processes import run
 
@@ -47,7 +47,7 @@ def _rebuilt(folder, path):
     cfg = [folder, *flags, *made_up.TINY] if "--arch" in flags else hydra_runs.composed(folder, flags)
     job = training.Run(cfg)
     report = fairseq_ckpt_upgrade.load_into(job.trainer.get_model(), path)
-    assert not (report.new or report.unused or report.warnings), report
+    assert report.new + report.unused + report.warnings == []
     return job.weights()
 
 
@@ -83,6 +83,41 @@ def test_each_architecture_loads_upgrades_and_is_rebuilt_from_its_flags(saved):
     assert run(_in_stock, folder / "upgraded", weights, patches="stock") == {}
 
 
+def _with_other_rows(folder, weights):
+    """A tensor that grows with the dictionary has each old symbol's row, and no other tensor changes."""
+
+    def check(arch):
+        found, grown = _decoded(folder / f"{arch}.pt"), 0
+        for name, old in weights[arch].items():
+            if found[name].shape != old.shape:
+                # The reversed words lie between the specials, with what the task puts there, and what it appends.
+                lead = 4 + {"masked_lm": 3, "transformer_from_pretrained_xlm": 1}.get(arch, 0)
+                rows = [*range(lead), *range(lead + len(WORDS), lead, -1), *range(lead + len(WORDS) + 1, len(old) + 1)]
+                found[name], grown = found[name][rows], grown + 1
+        training.assert_same(found, weights[arch])
+        assert grown
+
+    return _each(check, weights)
+
+
+def test_each_familys_rows_follow_another_dictionary(saved, tmp_path):
+    folder, weights = saved
+    new = census.write_data(tmp_path, ["new", *WORDS[::-1]])
+    one_each = {models.ARCH_MODEL_NAME_REGISTRY[arch]: arch for arch in reversed(census.architectures())}
+    refused = {"wav2vec": "no tensor", "wav2vec2": "no tensor", "s2spect_transformer": "no tensor", "fconv_lm": "adaptive"}
+    # These number their own units, or are built around another file with the old rows.
+    left_out = ("s2ut_transformer", "s2ut_conformer", "roberta_enc_dec")
+    moved = {}
+    for model, arch in one_each.items():
+        words = ["upgrade", folder / f"{arch}.pt", "-o", new / f"{arch}.pt", "--to-dict", new / "dict.txt"]
+        if model in refused:
+            assert refused[model] in refusal(*words)
+        elif model not in left_out:
+            tool(*words, *["--pretrained", folder / "hubert.pt"] * (arch == "hubert_ctc"))
+            moved[arch] = weights[arch]
+    assert run(_with_other_rows, new, moved, patches="stock") == {}
+
+
 def _table(weights):
     """The manual's rows, by family."""
     rows = {}
@@ -91,9 +126,9 @@ def _table(weights):
         kinds = {found.kind for name in tensors if (found := structure.rows(name))}
         classes, by_symbol = rows.setdefault(structure.main.name, (set(), set()))
         classes.add(models.ARCH_MODEL_NAME_REGISTRY[arch])
-        by_symbol.add("No dictionary" if not kinds else "Yes" if kinds == {"each"} else "Unless adaptive")
+        by_symbol.add("Yes" if kinds else "No")
     return {
-        f"| {family} | {', '.join(f'`{name}`' for name in sorted(classes))} | {min(by_symbol)} |"
+        f"| {family} | {', '.join(f'`{name}`' for name in sorted(classes))} | {max(by_symbol)} |"
         for family, (classes, by_symbol) in rows.items()
     }
 

@@ -113,7 +113,7 @@ def _resume_each():
             for moment, value in wanted[parameter.detach().numpy().tobytes()].items():
                 assert torch.equal(state[parameter][moment], value), (name, key, moment)
                 compared[name] += 1
-        assert job.trainer.get_num_updates() == 1
+        assert job.trainer.get_num_updates() == training.read(path)["optimizer_history"][-1]["num_updates"]
     return compared
 
 

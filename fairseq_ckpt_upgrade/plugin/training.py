@@ -186,11 +186,12 @@ def _load(trainer: Any, choice: Choice, overrides: Any) -> dict[str, Any]:
 
     loading.plan(choice.path, prepare)
     loading.report.warnings[:0] = choice.warnings
+    # Before the weights arrive, since a model may update a teacher there. Under FSDP it would gather every unit.
+    if not trainer.is_fsdp:
+        trainer.get_model().set_num_updates(loading.result.updates)
     loading.fill_model()
     loading.fill(LiveModel(criterion), loading.result.criterion)
     forget_layers_to_keep(cfg.model)
-    if not trainer.is_fsdp:  # there it would gather every unit. The first step tells the model anyway
-        trainer.get_model().set_num_updates(loading.result.updates)
     trainer._optimizer = trainer._lr_scheduler = None  # --fp16 copies the weights when it builds its optimizer
     extra = _restore_progress(trainer, loading, choice, overrides)
     if cfg.ema.store_ema:
