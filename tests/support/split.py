@@ -43,13 +43,13 @@ def assert_equal(found, expected):
 
 
 def assert_whole(content, expected):
-    """A merged file has the whole model's weights, and its moments at that model's positions."""
+    """A merged file has the whole model's weights, and its moments at their positions."""
     weights = dict(expected["weights"])
     weights.setdefault("decoder.output_projection.weight", weights["decoder.embed_tokens.weight"])
     assert_equal(content["model"], weights)
     if "last_optimizer_state" in content:
         state = content["last_optimizer_state"]["state"]
-        order = [name for name in expected["weights"] if name in expected["exp_avg"]]
+        order = [name for name in content["model"] if name in expected["exp_avg"]]
         for key in MOMENTS:
             assert len(state) == len(expected[key])
             assert_equal({name: state[index][key] for index, name in enumerate(order)}, expected[key])
