@@ -12,7 +12,7 @@ from .errors import UpgradeError
 from .formats.fairseq_file.reader import todays_state
 from .formats.fairseq_file.shards import Disk, set_name
 from .formats.torch_file.reader import read_torch_file, starts_as_torch
-from .parts.find import PART, RANK, SHARED, kind_of, whole_name
+from .parts.find import PART, is_a_set, kind_of, whole_name
 from .storage.archive_members import is_archive
 from .storage.archives import extracted, split_at_archive
 from .storage.inputs import blaming
@@ -73,7 +73,7 @@ def _distinct(paths: list[str]) -> list[str]:
     found: dict[object, str] = {}
     for path in paths:
         whole, kind = whole_name(path), kind_of(path)
-        in_parts = kind == PART or (kind and {SHARED, RANK} <= kinds[whole])
+        in_parts = kind and is_a_set(kinds[whole])
         if in_parts or set_name(path) != path:
             name = whole if in_parts else set_name(path)
             found.setdefault((name, kind == PART, set_name(path) != path), path)

@@ -17,7 +17,7 @@ from .formats import json_record, safetensors_file
 from .formats.dcp.reader import METADATA, read_dcp
 from .formats.fairseq_file.reader import read_single, todays_state
 from .formats.fairseq_file.shards import Disk, is_shard, ranks_among, read_set
-from .parts.find import any_member
+from .parts.find import PART, is_a_set, kind_of, members_among
 from .parts.whole import completed
 from .storage.archive_members import is_archive
 from .storage.archives import split_at_archive
@@ -30,7 +30,8 @@ def exists(path: str, disk: Disk | None = None) -> bool:
     names = (disk or Disk()).names_in(os.path.dirname(path))
     if os.path.exists(path) or os.path.basename(path) in names:
         return True
-    return bool(ranks_among(path, names) or any_member(path, names) or split_at_archive(path))
+    in_parts = is_a_set({kind_of(member) for member in members_among(path, names)})
+    return bool(ranks_among(path, names) or in_parts or split_at_archive(path))
 
 
 def _entry(path: str) -> str:
@@ -136,25 +137,16 @@ def _read_one(path: str, disk: Disk) -> Checkpoint:
     return read_set(path, disk, source)
 
 
-def _located(named: str, disk: Disk) -> tuple[str, str | None]:
-    """A file, shard set or folder of the checkpoint that a name stands for, and the archive that it came from."""
-    path, archive = unpacked(named)
-    if os.path.isdir(path):
-        with blaming(named):
-            found = checkpoints_in(path, _is_one_checkpoint)
-        if found or not os.path.exists(os.path.join(path, CONFIG)):
-            path = the_only(found, path, named)
-    elif not os.path.exists(path):
-        names = disk.names_in(os.path.dirname(path))
-        if os.path.basename(path) not in names and not ranks_among(path, names):
-            member = any_member(path, names)
-            if archive and not member:
-                inner = os.path.relpath(named, archive)
-                raise UpgradeError(
-                    f"it has no {inner}. Name the archive alone, to open or list its checkpoints.", path=archive
-                )
-            path = member or path
-    return path, archive
+def _in_folder(folder: str, named: str) -> str:
+    with blaming(named):
+        found = checkpoints_in(folder, _is_one_checkpoint)
+    return folder if not found and os.path.exists(os.path.join(folder, CONFIG)) else the_only(found, folder, named)
+
+
+def _parts_called(path: str, disk: Disk) -> list[str]:
+    """Where nothing else has that name."""
+    names = [] if os.path.exists(path) else disk.names_in(os.path.dirname(path))
+    return [] if os.path.basename(path) in names or ranks_among(path, names) else members_among(path, names)
 
 
 def read_checkpoint(path: str, disk: Disk | None = None, experts: bool = True) -> Checkpoint:
@@ -163,11 +155,19 @@ def read_checkpoint(path: str, disk: Disk | None = None, experts: bool = True) -
     A caller that will fill a model takes no `experts`.
     """
     disk = disk or Disk()
-    found, archive = _located(path, disk)
+    local, archive = unpacked(path)
+    members = _parts_called(local, disk)
+    if archive and not (members or exists(local)):
+        inner = os.path.relpath(path, archive)
+        raise UpgradeError(f"it has no {inner}. Name the archive alone, to open or list its checkpoints.", path=archive)
+    found = _in_folder(local, path) if os.path.isdir(local) else members[0] if members else local
     named = _read_one(found, disk)
     if not experts and has_experts(named.weights):
         raise UpgradeError(NOT_IN_THIS_FAIRSEQ, path=path)
     checkpoint = completed(named, found, disk, functools.partial(_read_one, disk=disk))
+    is_a_part = has_experts(named.weights) or len(checkpoint.files) > len(named.files)
+    if members and not is_a_part and (members[1:] or kind_of(found) != PART):
+        raise UpgradeError(f"no such file, and {found} is a whole model, not a part of it. Check the path.", path=path)
     if archive or os.path.isdir(path):
         checkpoint.dictionary_folder = dictionary_folder(unpacked(archive or path)[0], found)
     if archive:

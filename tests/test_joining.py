@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from support import legacy, made_up, split, training
 from support.commands import fairseq, hypotheses, refusal, tool
 from support.processes import Refused, run
@@ -279,6 +280,48 @@ def test_a_whole_model_is_one_whatever_its_name_or_settings(tmp_path):
     for name in ("x-shared.pt", "y-rank-1.pt", "z-model_part-0.pt"):
         made_up.edited(tmp_path / name, "transformer_lm_080", lambda c: setattr(c["args"], "model_parallel_size", 2))
         assert "is sound" in tool("verify", tmp_path / name)
+    assert "no such file" in refusal("verify", tmp_path / "x.pt")
+
+
+def test_the_flat_moments_of_half_precision_training(tmp_path):
+    def flatten(content):
+        stored, entries = content["last_optimizer_state"], content["last_optimizer_state"]["state"].values()
+        flat = {key: torch.cat([entry[key].flatten() for entry in entries]) for key in split.MOMENTS}
+        stored["state"], stored["param_groups"][0]["params"] = {0: {"step": 1, **flat}}, [0]
+        content["optimizer_history"][-1]["optimizer_name"] = "FP16Optimizer"
+
+    path = split.copied("megatron_2021", tmp_path / "set")
+    for number in (0, 1):
+        _edit(PART(number), flatten)(path.parent)
+    tool("merge", path, "-o", tmp_path / "x.pt")
+    expected = torch.cat([moment.flatten() for moment in split.reference("megatron_2021")["exp_avg"].values()])
+    assert torch.equal(training.read(tmp_path / "x.pt")["last_optimizer_state"]["state"][0]["exp_avg"], expected)
+    tool("reshard", tmp_path / "x.pt", "-o", tmp_path / "y.pt", "--model-parallel-size", 2)
+    split.assert_same_file(tmp_path / "y-model_part-1.pt", path.parent / PART(1))
+
+
+@pytest.mark.parametrize("form", ["parts", "flat_parts"])
+def test_moments_in_which_metaseqs_script_left_the_padding(form, tmp_path):
+    path = split.copied(f"opt/{form}", tmp_path / "set")
+    for part in (0, 1):
+        states = [training.read(SPLIT / "opt" / "shards" / SHARD(part, n))["last_optimizer_state"] for n in range(3)]
+        for index, entry in states[0]["state"].items():
+            entry.update({key: torch.cat([each["state"][index][key] for each in states]) for key in split.MOMENTS})
+        _edit(f"reshard-model_part-{part}.pt", lambda c, s=states[0]: c.update(last_optimizer_state=s))(path.parent)
+    tool("merge", path, "-o", tmp_path / "x.pt")
+    content = training.read(tmp_path / "x.pt")
+    assert "last_optimizer_state" in content
+    split.assert_whole(content, split.reference("opt"))
+
+
+def test_a_tokenizers_vocabulary_however_it_was_saved(tmp_path):
+    path = split.copied("opt/parts", tmp_path / "set")
+    vocabulary = json.loads((SPLIT / "opt" / "tokenizer.json").read_text())["model"]["vocab"]
+    text = "\ufeff" + json.dumps(dict(reversed(vocabulary.items())), indent=1).replace("\n", "\r\n")
+    (path.parent / "gpt2-vocab.json").write_bytes(text.encode())
+    assert open_checkpoint(path).symbols() == [*vocabulary, *(f"madeupword000{n}" for n in range(3))]
+    (path.parent / "gpt2-vocab.json").write_text("<html>")
+    assert "no tokenizer's vocabulary" in tool("inspect", path)
 
 
 def test_moments_that_differ_stop_only_a_job_that_keeps_them(tmp_path):

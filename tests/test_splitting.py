@@ -1,5 +1,6 @@
 """`reshard` into parts, against the files that upstream code wrote and against parts that torch cuts."""
 
+import os
 import re
 
 import pytest
@@ -9,6 +10,7 @@ from support.commands import refusal, tool
 from support.split import SPLIT
 
 from fairseq_ckpt_upgrade import open_checkpoint
+from fairseq_ckpt_upgrade.opening import read_checkpoint
 from fairseq_ckpt_upgrade.tensors import derived
 from fairseq_ckpt_upgrade.tensors.torch_bridge import from_torch, to_torch
 
@@ -171,3 +173,11 @@ def test_column_joins_and_cuts_at_any_offset(monkeypatch):
         for start in range(0, lazy.numel, 5):
             for stop in range(start + 1, lazy.numel + 1, 4):
                 assert torch.equal(to_torch(lazy.elements(start, stop)), expected.reshape(-1)[start:stop])
+
+
+def test_a_slice_of_joined_columns_reads_only_its_own_rows(monkeypatch):
+    joined = read_checkpoint(str(split.path("megatron_2021"))).weights["decoder.layers.0.fc2.weight"]
+    reads, original = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *arguments: reads.append(original(*arguments)) or reads[-1])
+    joined.elements(joined.numel // 2, joined.numel).read()
+    assert reads == [joined.nbytes // 4] * 2

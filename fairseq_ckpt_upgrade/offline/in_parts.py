@@ -82,7 +82,11 @@ def padded_dictionaries(plan: Plan, output: str) -> dict[tuple[str, ...], str]:
         return {}
     if not _lacks_symbols(plan, record):
         return {}
-    texts, folder = dictionary_parts(plan), Path(output).parent
+    try:
+        texts, folder = dictionary_parts(plan), Path(output).parent
+    except UpgradeError as error:  # a tokenizer may have a line break for a symbol
+        plan.report.warnings.append(f"No dictionary was written: {error}")
+        return {}
     taken = any(os.path.lexists(folder / name) and not holds(folder / name, texts[ns]) for ns in texts for name in ns)
     inside = f"{Path(output).stem}.data" * taken
     change_settings(plan, {"data": os.path.abspath(folder / inside)})

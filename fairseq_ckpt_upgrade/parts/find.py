@@ -39,11 +39,16 @@ def numbers_among(path: str, kind: str, names: Iterable[str]) -> list[int]:
     return sorted({int(m[3]) for m in matches if m[2] == kind and whole_name(m[0]) == os.path.basename(path)})
 
 
-def any_member(path: str, names: Iterable[str]) -> str | None:
-    """The first file of the set of parts that `path` names."""
-    members = (set_name(name) for name in names if kind_of(name) and whole_name(name) == os.path.basename(path))
-    first = min(members, key=lambda name: (kind_of(name) != SHARED, len(name), name), default=None)
-    return first and os.path.join(os.path.dirname(path), first)
+def is_a_set(kinds: Collection[str | None]) -> bool:
+    """By the suffixes among files of one name. A lone `-shared` or `-rank-N` may be anybody's way to name a save."""
+    return PART in kinds or (SHARED in kinds and RANK in kinds)
+
+
+def members_among(path: str, names: Iterable[str]) -> list[str]:
+    """The parts of the set `path` that are among a folder's names, the first one first."""
+    members = {set_name(name) for name in names if kind_of(name) and whole_name(name) == os.path.basename(path)}
+    ordered = sorted(members, key=lambda name: (kind_of(name) != SHARED, len(name), name))
+    return [os.path.join(os.path.dirname(path), name) for name in ordered]
 
 
 def check_numbers(path: str, kind: str, present: Collection[int], count: int, model: str) -> None:

@@ -75,7 +75,7 @@ def is_shard(path: str, state: dict[str, Any]) -> bool:
                 "Load it with the fairseq that wrote it, and save it again without --use-sharded-state."
             )
         return True
-    if "fsdp_metadata" not in state or (layout := read_layout(state["fsdp_metadata"])).flattened:
+    if (metadata := stored_metadata(state)) is None or (layout := read_layout(metadata)).flattened:
         return False
     cut = any(member.name in model and model[member.name].shape != member.shape for member in layout.members)
     return cut or set_name(path) != path
