@@ -130,7 +130,7 @@ def test_damage_is_named_and_nothing_is_written(cause, tmp_path):
 
 
 def test_a_folder_and_a_missing_file(tmp_path):
-    assert "Name a checkpoint file, such as" in refusal("inspect", legacy.MBART)
+    assert "it holds no checkpoint" in refusal("inspect", legacy.MBART / "text")
     with pytest.raises(UpgradeError, match="no such file"):
         open_checkpoint(tmp_path / "absent.pt")
 
