@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -16,6 +17,11 @@ pytest.register_assert_rewrite("support")
 from support import legacy  # noqa: E402
 from support.commands import fairseq  # noqa: E402
 from support.processes import run  # noqa: E402
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and fairseq
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

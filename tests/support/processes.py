@@ -14,6 +14,9 @@ import traceback
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
+# Or else each process compiles the package anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["support.warm"])
@@ -42,6 +45,7 @@ def _prepare(patches):
 
 def _main(call, rank, ranks, patches, folder, port, joins):
     gc.disable()  # it would copy every page that this process shares with the server
+    multiprocessing.set_start_method(None, force=True)  # or a data loader would start another fork server
     with open(folder / f"log{rank}", "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
@@ -114,3 +118,18 @@ def on_ranks(ranks, function, *arguments, patches="plugin", **keywords):
 def run(function, *arguments, ranks=1, **keywords):
     """Rank 0's result."""
     return on_ranks(ranks, function, *arguments, **keywords)[0]
+
+
+def _each(function, cases):
+    results = {}
+    for key, arguments in cases.items():
+        try:
+            results[key] = function(*arguments)
+        except Exception as error:
+            raise AssertionError(f"in the case {key}") from error
+    return results
+
+
+def run_each(function, cases, **details):
+    """Rank 0's results, by the keys of `cases`, whose values are arguments. One launch serves them all."""
+    return run(_each, function, cases, **details)

@@ -1,40 +1,37 @@
 """Imported by the fork server, so that no test process pays for these."""
 
-import copy
 import gc
+import importlib
+import pkgutil
 import sys
 
 import fairscale.nn  # noqa: F401
-import omegaconf.base
 import pytest  # noqa: F401
 import torch
-from fairseq import options
+import torch.distributed.checkpoint.state_dict
+import torch.distributed.run
+from fairseq import options, trainer  # noqa: F401
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
-
-def _copy_metadata(self, memo):
-    """The same copy as the default one, sooner: fairseq makes thousands for each configuration."""
-    twin = object.__new__(type(self))
-    vars(twin).update(vars(self), flags=copy.copy(self.flags), resolver_cache=copy.copy(self.resolver_cache))
-    return twin
+from support import quick_settings
 
 
-def _keeping_parent(copy_node):
-    """As omegaconf 2.1 does. 2.0 copies all that is above a node too, and then throws that away."""
+def _import_our_modules():
+    """All but the package itself, whose import is what patches fairseq."""
+    fairseq = sys.modules.pop("fairseq")
+    package = importlib.import_module("fairseq_ckpt_upgrade")
+    sys.modules["fairseq"] = fairseq
+    for module in pkgutil.walk_packages(package.__path__, "fairseq_ckpt_upgrade."):
+        if not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
+    del sys.modules["fairseq_ckpt_upgrade"]
 
-    def copy_alone(self, *arguments):
-        arguments[-1].setdefault(id(self._parent), self._parent)  # the memo
-        return copy_node(self, *arguments)
 
-    return copy_alone
-
-
-omegaconf.base.Metadata.__deepcopy__ = _copy_metadata
-omegaconf.DictConfig.__deepcopy__ = _keeping_parent(omegaconf.DictConfig.__deepcopy__)
-omegaconf.ValueNode._deepcopy_impl = _keeping_parent(omegaconf.ValueNode._deepcopy_impl)
+_import_our_modules()
+quick_settings.apply()
 torch.optim.SGD([torch.zeros(1)], lr=1)  # the first optimizer imports torch's compiler
 sys.argv = sys.argv[:1]
-convert_namespace_to_omegaconf(
-    options.parse_args_and_arch(options.get_training_parser(), ["data", "--arch", "transformer"])
-)
+for _task in ("translation", "translation_multi_simple_epoch"):
+    _words = f"data --arch transformer --task {_task} --optimizer adam --lr-scheduler inverse_sqrt".split()
+    convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser(), _words))
 gc.freeze()
