@@ -51,12 +51,12 @@ def source(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.network)])
 def test_install_train_and_uninstall(route, environment, source, data, tmp_path):
     python, pip = environment / "bin" / "python", [environment / "bin" / "python", "-m", "pip", "-q"]
     if route == "wheel":
-        succeed(*pip, "wheel", "--no-deps", source, "-w", tmp_path)
-        succeed(*pip, "install", "--no-deps", *tmp_path.glob("*.whl"))
+        succeed(*pip, "wheel", "--no-index", "--no-deps", "--no-build-isolation", source, "-w", tmp_path)
+        succeed(*pip, "install", "--no-index", "--no-deps", *tmp_path.glob("*.whl"))
     else:
         for words in (
             ["init"],
@@ -64,7 +64,7 @@ def test_install_train_and_uninstall(route, environment, source, data, tmp_path)
             ["-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "test"],
         ):
             succeed("git", *words, cwd=source)
-        succeed(*pip, "install", "--no-deps", f"git+file://{source}")
+        succeed(*pip, "install", "--no-deps", f"git+file://{source}")  # pip downloads what builds it
     shutil.rmtree(source)
     words = [
         *legacy.finetuning(data),
