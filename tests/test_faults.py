@@ -1,37 +1,41 @@
 """Kills, interrupts, full disks and rivals, in real processes: an output is whole, or absent."""
 
+import itertools
 import os
+import re
+import resource
 import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from support import legacy
-from support.commands import refusal, tool, tool_on_two_ranks
+from support.commands import in_this_process, refusal, tool, tool_on_two_ranks
+from support.processes import launch
 
 SET = legacy.DATA / "stored_v1" / "run.pt"
 
-# Runs the tool, and does `action` at the n-th time that it opens, renames or removes a file in the output's folder.
-SCRIPT = """
-import os, resource, signal, sys
-from fairseq_ckpt_upgrade.cli import main
-folder, count, action = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-def audit(event, arguments):
-    global count
-    if event in ("open", "os.rename", "os.remove", "os.mkdir") and str(arguments[0]).startswith(folder):
-        count -= 1
-        if count == 0:
-            exec(action)
-sys.addaudithook(audit)
-sys.exit(main(sys.argv[4:]))
-"""
+
+def _disturbed(folder, count, action, words):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    points = itertools.count(1)
+
+    def audit(event, arguments):
+        if event in ("open", "os.rename", "os.remove", "os.mkdir") and str(arguments[0]).startswith(folder):
+            if next(points) == count:
+                action()
+
+    sys.addaudithook(audit)
+    return in_this_process(words)
 
 
-def start(folder, count, action, *words):
-    arguments = [sys.executable, "-c", SCRIPT, folder, str(count), action, *map(str, words)]
-    return subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+def disturbed(folder, count, action, *words):
+    """The tool, with `action` at the n-th time that it opens, renames or removes a file in `folder`. None if killed."""
+    ((_, done),), (log,) = launch(_disturbed, (str(folder), count, action, list(map(str, words))), {}, 1, None)
+    assert "Traceback" not in log + (done.err if done else "")
+    return done
 
 
 def contents(folder):
@@ -50,9 +54,8 @@ def test_at_every_point_of_a_forced_write(signal_name, tmp_path):
     for count in range(1, 100):
         shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(tmp_path / "old", folder)
-        process = start(folder, count, f"signal.raise_signal(signal.{signal_name})", *reshard(folder, 2))
-        assert "Traceback" not in process.communicate()[1]
-        if process.returncode == 0:
+        done = disturbed(folder, count, partial(signal.raise_signal, signal.Signals[signal_name]), *reshard(folder, 2))
+        if done and done.status == 0:
             break
         if contents(folder) not in (old, new):
             assert signal_name == "SIGKILL"
@@ -70,24 +73,27 @@ def test_a_full_disk_leaves_the_old_output(form, tmp_path):
     words = words.get(form, ["export", SET, "-o", tmp_path, "--to", form, "--force"])
     tool(*words)
     before = contents(tmp_path)
-    process = start(tmp_path, 1, "resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))", *words)
-    message = process.communicate()[1]
-    assert (process.returncode, "can't be written" in message, "Traceback" in message) == (2, True, False), message
+    done = disturbed(tmp_path, 1, partial(resource.setrlimit, resource.RLIMIT_FSIZE, (9000, 9000)), *words)
+    assert (done.status, "can't be written" in done.err) == (2, True), done
     assert (contents(tmp_path), len(os.listdir(tmp_path))) == (before, len(before))
 
 
+def _rival(folder):
+    words = [sys.executable, "-m", "fairseq_ckpt_upgrade", *map(str, reshard(folder, 2))]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=60)
+    print(f"The rival ended with {done.returncode}: {done.stderr}")
+
+
 def test_two_runs_with_one_output_do_not_interleave(tmp_path):
-    first = start(tmp_path, 7, "print(flush=True); input()", *reshard(tmp_path, 3))
-    first.stdout.readline()
-    assert "another run is writing it" in refusal(*reshard(tmp_path, 2))
-    first.communicate("\n")
+    output = disturbed(tmp_path, 7, partial(_rival, tmp_path), *reshard(tmp_path, 3)).out
+    assert re.search("The rival ended with 2: .*another run is writing it", output)
     assert "all 3 shards" in tool("verify", tmp_path / "x.pt")
 
 
 def test_an_input_that_shrinks_publishes_nothing(tmp_path):
     source, folder = legacy.lone_copy("mbart_like", tmp_path / "in"), tmp_path / "out"
-    process = start(folder, 1, f"os.truncate({str(source)!r}, 200000)", "upgrade", source, "-o", folder / "x.pt")
-    assert "it changed while it was being read" in process.communicate()[1]
+    done = disturbed(folder, 1, partial(os.truncate, source, 200000), "upgrade", source, "-o", folder / "x.pt")
+    assert "it changed while it was being read" in done.err
     assert os.listdir(folder) == []
 
 

@@ -2,11 +2,10 @@
 
 import os
 import shutil
-import subprocess
 
 import pytest
 import torch
-from support import legacy, training
+from support import legacy, scripts, training
 from support.commands import hypotheses
 from support.legacy import MBART, ROOT
 
@@ -17,11 +16,8 @@ TARGETS = (MBART / "text" / "valid.en_XX-es_XX.es_XX").read_text().splitlines()
 
 
 def cook(name, work, **settings):
-    script = f'source recipes/tiny.env && export WORK="$0" "$@" && bash recipes/{name}.sh'
-    words = ["bash", "-c", script, work, *(f"{key}={value}" for key, value in settings.items())]
-    done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stdout[-1500:] + done.stderr[-3000:]
-    return done.stdout
+    script = f'source recipes/tiny.env && export WORK="$0" "$@" && bash "$PWD/recipes/{name}.sh"'
+    return scripts.bash(script, work, *(f"{key}={value}" for key, value in settings.items()), cwd=ROOT)
 
 
 def last(work):

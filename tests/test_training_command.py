@@ -7,14 +7,13 @@ import os
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 import time
 
 import pytest
 import torch
 from support import legacy, made_up, training
-from support.commands import PLUGIN, fairseq, hypotheses, tool
+from support.commands import PLUGIN, fairseq, hypotheses, tool, torchrun
 from support.legacy import CC25, FSDP, MBART, SHARDED, finetuning, model
 from support.processes import Refused, launch, run
 
@@ -41,12 +40,13 @@ TARGETS = (MBART / "text" / "valid.en_XX-es_XX.es_XX").read_text().splitlines()
 
 @pytest.mark.parametrize("launcher", ["torchrun", "spawn"])
 def test_every_rank_takes_updates_with_either_launcher(launcher, data, tmp_path):
-    start = ["torchrun", "--standalone", "--nproc_per_node=2", "--no_python"] if launcher == "torchrun" else []
-    words = [*start, "fairseq-train", *finetuning(data), *PLUGIN, *PRETRAINED, *MAIN_JOB, "--use-sharded-state"]
-    words += ["--max-update", 3, "--distributed-world-size", 2]
-    done = subprocess.run([str(word) for word in words], cwd=tmp_path, capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count("rule split-fused-attention") == 1
+    words = [*finetuning(data), *PLUGIN, *PRETRAINED, *MAIN_JOB, "--use-sharded-state"]
+    words += ["--max-update", 3, "--distributed-world-size", 2, "--save-dir", tmp_path / "checkpoints"]
+    if launcher == "torchrun":
+        done = torchrun("--no_python", "fairseq-train", *words)
+        assert done.returncode == 0, done.stderr[-3000:]
+    output = done.stdout if launcher == "torchrun" else fairseq("train", *words)
+    assert output.count("rule split-fused-attention") == 1
     for rank in range(2):
         shard = training.read(tmp_path / "checkpoints" / f"checkpoint_last-shard{rank}.pt")
         assert shard["optimizer_history"][-1]["num_updates"] == 3
@@ -300,7 +300,8 @@ def test_the_flags_that_decoding_suggests_do_load(data, tmp_path):
     assert legacy.logit_gap(run(_load_for_decoding, [MBART, *words[:2], *overrides, *task]), "mbart_like") < 1e-3
 
 
-def test_hydra_takes_our_options(tmp_path):
+def test_hydra_takes_our_options(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     folder = legacy.DATA / "transformer_lm_080"
     texts = ["--trainpref", folder / "text/train.txt", "--validpref", folder / "text/valid.txt"]
     fairseq("preprocess", "--only-source", "--srcdict", folder / "dict.txt", *texts, "--destdir", tmp_path / "data")
@@ -325,9 +326,7 @@ def test_hydra_takes_our_options(tmp_path):
     )
     (tmp_path / "lm.yaml").write_text("# @package _group_\n" + json.dumps(settings))
     options = ["+upgrade.allow_new=decoder.layers.2.*", f"+upgrade.report={tmp_path}/report.json"]
-    words = ["fairseq-hydra-train", "--config-dir", str(tmp_path), "--config-name", "lm", *options]
-    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr[-3000:]
+    fairseq("hydra_train", "--config-dir", tmp_path, "--config-name", "lm", *options)
     assert "decoder.layers.2.fc1.weight" in json.loads((tmp_path / "report.json").read_text())["new"]
 
 

@@ -4,8 +4,10 @@ import contextlib
 import importlib
 import io
 import logging
+import os
 import subprocess
 import sys
+import tempfile
 from typing import NamedTuple
 
 from support.processes import launch
@@ -45,9 +47,29 @@ def refusal(*arguments):
     return tool(*arguments, status=2)
 
 
+def _torchrun(words):
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    with tempfile.TemporaryFile("w+") as errors:
+        os.dup2(errors.fileno(), 2)
+        try:
+            status = run.main(words) or 0
+        except ChildFailedError as error:
+            status = error.get_first_failure()[1].exitcode
+        errors.seek(0)
+        return status, errors.read()
+
+
+def torchrun(*arguments):
+    """As `subprocess.run` gives it. The launcher is warm, and its two ranks are new interpreters."""
+    words = ["--standalone", "--nproc_per_node=2", *map(str, arguments)]
+    ((_, (status, errors)),), (output,) = launch(_torchrun, (words,), {}, 1, None)
+    return subprocess.CompletedProcess(words, status, output, errors)
+
+
 def tool_on_two_ranks(*arguments):
-    words = ["torchrun", "--standalone", "--nproc_per_node=2", "-m", "fairseq_ckpt_upgrade", *map(str, arguments)]
-    return subprocess.run(words, capture_output=True, text=True, timeout=200)
+    return torchrun("-m", "fairseq_ckpt_upgrade", *arguments)
 
 
 def _entry_point(module, words):

@@ -1,0 +1,52 @@
+"""Shell scripts whose Python commands are forked from the warm server, in place of starting cold."""
+
+import os
+import subprocess
+import tempfile
+
+from torch.distributed.run import parse_args
+
+from support.commands import fairseq, tool
+
+
+def _torchrun(*words):
+    parsed = parse_args(words)
+    assert (parsed.no_python, parsed.training_script) == (True, "fairseq-train")
+    return fairseq("train", *parsed.training_script_args, ranks=int(parsed.nproc_per_node))
+
+
+COMMANDS = {
+    "torchrun": _torchrun,
+    "fairseq-preprocess": lambda *words: fairseq("preprocess", *words),
+    "fairseq-generate": lambda *words: fairseq("generate", *words),
+    "fairseq-ckpt-upgrade": tool,
+    "ct2-fairseq-converter": lambda *words: fairseq("ctranslate2.converters.fairseq", *words),
+}
+# Each command becomes a function that sends its words to us, and prints our answer.
+_STAND_IN = """
+{name}() {{
+  local answer
+  {{ printf '%s\\037' {name} "$@"; echo; }} >&{requests}
+  IFS= read -r -d '' answer || exit 1
+  printf %s "$answer"
+}}
+export -f {name}
+"""
+
+
+def bash(script, *arguments, cwd):
+    """All that it printed. COMMANDS run in the tests' working folder, and must succeed."""
+    ours, theirs = os.pipe()
+    functions = "".join(_STAND_IN.format(name=name, requests=theirs) for name in COMMANDS)
+    words = ["bash", "-c", functions + script, *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as log, open(ours) as requests:
+        streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "pass_fds": [theirs]}
+        with subprocess.Popen(words, cwd=cwd, text=True, **streams) as shell:
+            os.close(theirs)
+            for line in requests:
+                name, *given = line.split("\x1f")[:-1]
+                print(COMMANDS[name](*given), end="\0", file=shell.stdin, flush=True)
+        log.seek(0)
+        output = log.read()
+    assert shell.returncode == 0, output[-4000:]
+    return output
