@@ -40,12 +40,26 @@ def _from_file(path, shape, save=None, allow_new="*.adapter.*"):
     return {**meshes.results(built), "before": before, "new": report.new}
 
 
+def _on_four_ranks(folder):
+    return {
+        "meshed": _from_dcp(folder / "export", (2, 2), folder / "saved"),
+        "other": _from_dcp(folder / "saved", (4, 1), folder / "again", steps=False),
+        "adapted": _from_file(model(NAME), (2, 2), folder / "adapted"),
+        "adapted again": _from_file(folder / "adapted", (4, 1)),
+    }
+
+
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    """The export, the 2 x 2 job's save after its step, and that job's weights."""
+def launched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dcp")
     tool("export", model(NAME), "-o", folder / "export", "--to", "dcp")
-    return folder, run(_from_dcp, folder / "export", (2, 2), folder / "saved", ranks=4, patches=None)
+    return folder, run(_on_four_ranks, folder, ranks=4, patches=None)
+
+
+@pytest.fixture
+def job(launched):
+    """The folder with the export and the 2 x 2 job's save after its step, and that job's weights."""
+    return launched[0], launched[1]["meshed"]
 
 
 def test_one_step_on_a_mesh_matches_one_process_and_the_old_release(job):
@@ -57,11 +71,10 @@ def test_one_step_on_a_mesh_matches_one_process_and_the_old_release(job):
     assert tool("diff", model(NAME), folder / "export") == "no difference\n"
 
 
-def test_the_jobs_save_loads_on_another_mesh_and_comes_back(job, tmp_path):
+def test_the_jobs_save_loads_on_another_mesh_and_comes_back(job, launched, tmp_path):
     folder, meshed = job
-    other = run(_from_dcp, folder / "saved", (4, 1), tmp_path / "again", steps=False, ranks=4, patches=None)
-    training.assert_same(other["weights"], meshed["weights"])
-    assert tool("diff", folder / "saved", tmp_path / "again").startswith("no difference")
+    training.assert_same(launched[1]["other"]["weights"], meshed["weights"])
+    assert tool("diff", folder / "saved", folder / "again").startswith("no difference")
     tool("upgrade", folder / "saved", "-o", tmp_path / "back.pt", "--from-langs", ",".join(CC25), "--", *command(NAME))
     back = run(training.loaded, [*command(NAME), "--restore-file", tmp_path / "back.pt"], NAME, patches="cpu")
     training.assert_same(back["weights"], meshed["weights"])
@@ -92,13 +105,12 @@ def test_a_tied_weights_state_loads_under_any_name(job):
     )
 
 
-def test_load_into_a_meta_model_with_a_new_block(tmp_path):
-    meshed = run(_from_file, model(NAME), (2, 2), tmp_path / "saved", ranks=4, patches=None)
+def test_load_into_a_meta_model_with_a_new_block(launched):
+    meshed, again = launched[1]["adapted"], launched[1]["adapted again"]
     training.assert_same(meshed["weights"], run(_from_file, model(NAME), (1, 1), patches=None)["weights"], 1e-5)
     assert logit_gap(meshed["before"], NAME) < 1e-3
     assert len(meshed["new"]) == 6
     assert meshed["weights"]["encoder.layers.1.adapter.up.weight"].any()
-    again = run(_from_file, tmp_path / "saved", (4, 1), ranks=4, patches=None)
     assert abs(again["before"] - meshed["logits"]).max() < 1e-3
     assert again["new"] == []
     with pytest.raises(Refused, match="pass allow_new"):

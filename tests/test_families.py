@@ -33,7 +33,13 @@ def cc25(tmp_path_factory):
 
 def finetuned(path, dictionary, *flags, languages=CC25, ranks=1):
     words = finetuning(dictionary.parent, languages, f"{languages[0]}-{languages[1]}", dictionary)
-    return run(training.loaded, [*words, "--finetune-from-model", path, *flags], ranks=ranks)
+    return run(_first_columns, training.loaded, [*words, "--finetune-from-model", path, *flags], ranks=ranks)
+
+
+def _first_columns(function, *arguments):
+    """They are all that `origins` reads, and the whole matrices are slow to send."""
+    result = function(*arguments)
+    return {**result, "weights": {name: t[..., :1].clone() for name, t in result["weights"].items() if t.dim() == 2}}
 
 
 def numbering(symbols):
@@ -115,7 +121,7 @@ def test_finetuned_mbart_50_decodes_without_a_language_list(rows, dictionary, tm
         "source_dict": str(dictionary),
         "target_dict": str(dictionary),
     }
-    found = origins(run(_decoded_with_task, path, overrides))
+    found = origins(run(_first_columns, _decoded_with_task, path, overrides))
     assert (len(found), found["__en_XX__"], found["__sl_SI__"]) == (250003, 250004, 250052)
     report = finetuned(path, dictionary, languages=ML50)["report"]
     assert "--activation-fn is relu in the file and gelu here" in report

@@ -90,16 +90,17 @@ def test_resharding_there_and_back_gives_the_real_shards(stock_save, tmp_path):
         assert real["extra_state"]["train_iterator"] == ours["extra_state"]["train_iterator"]
 
 
-@pytest.mark.parametrize("layout", ["layers", "unflattened"])
-def test_a_chain_of_counts_is_exact(layout, tmp_path):
+@pytest.mark.parametrize(("layout", "most"), [("layers", 256), ("unflattened", 33)])
+def test_a_chain_of_counts_is_exact(layout, most, tmp_path):
+    """Unflattened, 33 ranks are more than a norm has elements."""
     tool("upgrade", model(NAME), "-o", tmp_path / "start.pt", "--", *command(NAME), *LAYOUTS[layout])
     previous = tmp_path / "start.pt"
-    for count in (256, 7, 3):
+    for count in (most, 7, 3):
         tool("reshard", previous, "-o", tmp_path / f"n{count}.pt", "--world-size", count)
         previous = tmp_path / f"n{count}.pt"
-    last = training.read(tmp_path / "n256-shard255.pt")
+    last = training.read(tmp_path / f"n{most}-shard{most - 1}.pt")
     flats = [flat for unit in last["fsdp_metadata"]["param_metadata"] for flat in unit["params"].values()]
-    assert layout == "layers" or any(flat["padding"] == -(-sum(flat["numels"]) // 256) for flat in flats)
+    assert layout == "layers" or any(flat["padding"] == -(-sum(flat["numels"]) // most) for flat in flats)
     tool("merge", previous, "-o", tmp_path / "end.pt")
     start, end = training.read(tmp_path / "start.pt"), training.read(tmp_path / "end.pt")
     for key in ("model", "last_optimizer_state", "fairseq_ckpt_upgrade", "extra_state", "optimizer_history"):
