@@ -138,28 +138,21 @@ def test_moments_by_name_are_not_given_to_other_tensors(tmp_path):
 
 
 def test_a_position_that_a_script_reset_stays_reset(tmp_path):
-    def at(batches):
-        return lambda content: content["extra_state"]["train_iterator"].update(iterations_in_epoch=batches)
+    def move(path, batches):
+        made_up.edited(path, path, lambda c: c["extra_state"]["train_iterator"].update(iterations_in_epoch=batches))
 
-    tool("merge", STORED / "run.pt", "-o", tmp_path / "a.pt")
-    tool(
-        "reshard",
-        made_up.edited(tmp_path / "b.pt", tmp_path / "a.pt", at(7)),
-        "-o",
-        tmp_path / "c.pt",
-        "--world-size",
-        3,
-    )
-    tool("merge", tmp_path / "c.pt", "-o", tmp_path / "d.pt")
-    tool(
-        "reshard",
-        made_up.edited(tmp_path / "e.pt", tmp_path / "d.pt", at(0)),
-        "-o",
-        tmp_path / "f.pt",
-        "--world-size",
-        2,
-    )
-    assert training.read(tmp_path / "f-shard0.pt")["extra_state"]["train_iterator"]["iterations_in_epoch"] == 0
+    def resharded(name, count):
+        tool("reshard", tmp_path / name, "-o", tmp_path / f"{count}.pt", "--world-size", count, "--force")
+        return training.read(tmp_path / f"{count}-shard0.pt")["extra_state"]["train_iterator"]["iterations_in_epoch"]
+
+    tool("merge", STORED / "run.pt", "-o", tmp_path / "whole.pt")
+    move(tmp_path / "whole.pt", 8)
+    # 8 batches don't divide among 3 ranks, so only the record of that set knows them all.
+    assert (resharded("whole.pt", 3), resharded("3.pt", 2)) == (2, 4)
+    for moved, expected in ((0, 0), (4, 6)):
+        for shard in tmp_path.glob("3-shard*.pt"):
+            move(shard, moved)
+        assert resharded("3.pt", 2) == expected
 
 
 def _as_from_a_gpu(content):
