@@ -1,4 +1,4 @@
-"""--cpu-offload, cpu_adam and EMA under fairscale's FSDP, against stock fairseq."""
+"""--cpu-offload, cpu_adam, --fp16-adam-stats and EMA under fairscale's FSDP, against stock fairseq."""
 
 import pytest
 import torch
@@ -12,6 +12,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 CASES = {
     "shards with cpu_adam": [*COMMAND, *SHARDED, *OFFLOAD, *CPU_ADAM],
     "one file": [*COMMAND, *LAYOUTS["root"], *OFFLOAD],
+}
+SCALED = {
+    "shards": [*COMMAND, *SHARDED, *CPU_ADAM, "--fp16-adam-stats"],
+    "one file": [*COMMAND, *LAYOUTS["layers"], *CPU_ADAM, "--fp16-adam-stats"],
 }
 LEGACY = ["--restore-file", legacy.model(NAME)]
 
@@ -42,6 +46,9 @@ def _on_two_ranks(folder):
     deepspeed_op.enable()
     results = resumes.by_stock_and_plugin(CASES, folder, saves=CASES)
     results["legacy"] = training.next_step([*legacy.command(NAME), *SHARDED, "--cpu-offload", *LEGACY], NAME)
+    for name, words in SCALED.items():
+        path = folder / f"scaled {name}.pt"
+        results["scaled", name] = resumes.begun(words, path), resumes.resumed(words, path)
     results["fsdp2"] = _from_meta_under_fsdp2()
     results["ema"] = _ema_under_fsdp(folder)
     return results
@@ -59,6 +66,16 @@ def test_an_offloaded_resume_is_stocks_and_the_unbroken_run(case, resume, ranks)
         if case != "one file":  # from that, stock refreshes 0.12.2's unused copies inside the flat parameter
             resumes.assert_same(results[case][resume], results[case]["stock"])
         resumes.assert_same(results[case][resume], results[case]["unbroken"], 1e-6)
+
+
+@pytest.mark.parametrize("case", SCALED)
+def test_float16_moments_resume_with_each_ranks_own_scales(case, ranks):
+    scales = []
+    for unbroken, resumed in (results["scaled", case] for results in ranks):
+        resumes.assert_same(resumed, unbroken, 1e-6)
+        assert unbroken["stepped"]["places"]["exp_avg 0"] == ("cpu", torch.float16)
+        scales.append(unbroken["loaded"]["values"]["exp_avg_scale 0"])
+    assert scales[0] != scales[1]
 
 
 def test_a_legacy_file_resumes_offloaded_with_the_old_releases_step(ranks):
