@@ -1,25 +1,37 @@
 """Imported by the fork server, so that no test process pays for these."""
 
 import gc
+import importlib
+import pkgutil
 import sys
 
 import fairscale.nn  # noqa: F401
 import pytest  # noqa: F401
 import torch
-from fairseq import options
+import torch.distributed.checkpoint.state_dict
+import torch.distributed.run
+from fairseq import options, trainer  # noqa: F401
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from support import quick_settings
 
+
+def _import_our_modules():
+    """All but the package itself, whose import is what patches fairseq."""
+    fairseq = sys.modules.pop("fairseq")
+    package = importlib.import_module("fairseq_ckpt_upgrade")
+    sys.modules["fairseq"] = fairseq
+    for module in pkgutil.walk_packages(package.__path__, "fairseq_ckpt_upgrade."):
+        if not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
+    del sys.modules["fairseq_ckpt_upgrade"]
+
+
+_import_our_modules()
 quick_settings.apply()
 torch.optim.SGD([torch.zeros(1)], lr=1)  # the first optimizer imports torch's compiler
 sys.argv = sys.argv[:1]
-for _task in ("translation", "translation_multi_simple_epoch"):  # with a dataclass, and with none
-    for _choices in (
-        "",
-        "--lr-scheduler inverse_sqrt",
-        "--lr-scheduler inverse_sqrt --criterion label_smoothed_cross_entropy",
-    ):
-        _words = f"data --arch transformer --task {_task} --optimizer adam {_choices}".split()
-        convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser(), _words))
+for _task in ("translation", "translation_multi_simple_epoch"):
+    _words = f"data --arch transformer --task {_task} --optimizer adam --lr-scheduler inverse_sqrt".split()
+    convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser(), _words))
 gc.freeze()
