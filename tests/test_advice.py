@@ -95,13 +95,8 @@ def _each_from_its_flags(jobs):
     return [training.Run(words).load().weights() for words in jobs]
 
 
-def test_inspect_prints_flags_that_load_or_says_that_it_cannot(tmp_path):
-    known = ["transformer_lm_adaptive_062", "roberta_head_090", "bart_head_090"]
-    for folder in ZOO.iterdir():
-        if folder.name not in known:
-            assert "we don't know the flags" in refusal("inspect", folder / "model.pt", "--flags")
-            assert '"flags": null' in tool("inspect", folder / "model.pt", "--json")
-    paths = [ZOO / name / "model.pt" for name in known]
+def test_inspect_prints_flags_that_load(tmp_path):
+    paths = [ZOO / name / "model.pt" for name in ("transformer_lm_adaptive_062", "roberta_head_090", "bart_head_090")]
     jobs = [
         [p.parent, *shlex.split(tool("inspect", p, "--flags")), *made_up.TINY, "--finetune-from-model", p]
         for p in paths
@@ -111,12 +106,40 @@ def test_inspect_prints_flags_that_load_or_says_that_it_cannot(tmp_path):
         training.assert_same(weights, stock["weights"])
 
 
-def quantize(content):
+def test_inspect_says_where_it_cannot_know_the_flags(tmp_path):
+    changes = {
+        "stores no settings": lambda content: content.pop("args"),
+        "we don't know the flags for decoder.gate": lambda content: content["model"].update(
+            {"decoder.gate": torch.ones(3)}
+        ),
+    }
+    for reason, change in changes.items():
+        path = made_up.edited(tmp_path / "model.pt", ZOO / "lstm_062" / "model.pt", change)
+        assert reason in refusal("inspect", path, "--flags")
+        assert '"flags": null' in tool("inspect", path, "--json")
+
+
+def test_the_models_flags_alone_finetune_under_another_task(data):
+    flags = shlex.split(tool("inspect", legacy.model("mbart_like"), "--flags", "--model-only"))
+    assert not {"--task", "--langs", "--add-lang-token"} & set(flags)
+    task = [
+        "--task",
+        "translation_from_pretrained_bart",
+        "--langs",
+        ",".join(legacy.CC25),
+        "-s",
+        "en_XX",
+        "-t",
+        "es_XX",
+    ]
+    words = [data, *flags, *task, *made_up.TINY, "--finetune-from-model", legacy.model("mbart_like")]
+    assert legacy.logit_gap(run(training.loaded, words, "mbart_like")["logits"], "mbart_like") < 1e-3
+
+
+def _with_other_layers(content):
     del content["last_optimizer_state"]
     for name in [name for name in content["model"] if name.endswith("fc1.weight")]:
-        rows, columns = content["model"].pop(name).shape
-        codes = {"centroids": torch.randn(8, 4), "assignments": torch.zeros(rows * columns // 4).long()}
-        content["model"].update({name.replace("weight", key): value for key, value in codes.items()})
+        content["model"][name.replace("weight", "low_rank")] = content["model"].pop(name)
 
 
 def _refusal_of(function, *arguments, **keywords):
@@ -127,13 +150,13 @@ def _refusal_of(function, *arguments, **keywords):
 
 def test_a_file_that_we_cannot_build_is_told_what_it_needs(tmp_path):
     name = "transformer_0102_adam"
-    path = made_up.edited(made_up.copied(legacy.DATA / name, tmp_path / name) / "model.pt", name, quantize)
+    path = made_up.edited(made_up.copied(legacy.DATA / name, tmp_path / name) / "model.pt", name, _with_other_layers)
     for message in (
         refusal("inspect", path, "--flags"),
         run(_refusal_of, training.decoded, path, data=str(path.parent)),
         run(_refusal_of, training.loaded, [*legacy.command(name), "--finetune-from-model", path]),
     ):
-        assert "product-quantized" in message
+        assert "we don't know the flags for encoder.layers.{0-1}.fc1.low_rank" in message
         assert not LOSSY.search(message)
         assert "Pass:" not in message
 

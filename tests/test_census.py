@@ -104,7 +104,7 @@ def test_each_familys_rows_follow_another_dictionary(saved, tmp_path):
     folder, weights = saved
     new = census.write_data(tmp_path, ["new", *WORDS[::-1]])
     one_each = {models.ARCH_MODEL_NAME_REGISTRY[arch]: arch for arch in reversed(census.architectures())}
-    refused = {"wav2vec": "no tensor", "wav2vec2": "no tensor", "s2spect_transformer": "no tensor", "fconv_lm": "adaptive"}
+    refused = {**dict.fromkeys(("wav2vec", "wav2vec2", "s2spect_transformer"), "no tensor"), "fconv_lm": "adaptive"}
     # These number their own units, or are built around another file with the old rows.
     left_out = ("s2ut_transformer", "s2ut_conformer", "roberta_enc_dec")
     moved = {}

@@ -32,7 +32,8 @@ def sounds(tmp_path_factory):
 def _finetuning(sounds, folder, ranks, *more):
     settings = f"""task=audio_finetuning task.data={sounds} task.labels=ltr model=wav2vec_ctc criterion=ctc
         optimizer=adam lr_scheduler=fixed optimization.lr=[0.001] optimization.max_update=3 dataset.batch_size=2
-        optimization.update_freq=[{2 // ranks}] dataset.valid_subset=train dataset.num_workers=0 dataset.disable_validation=true common.cpu=true
+        optimization.update_freq=[{2 // ranks}] dataset.valid_subset=train dataset.num_workers=0
+        dataset.disable_validation=true common.cpu=true
         common.log_format=json common.log_interval=1 common.user_dir=fairseq_ckpt_upgrade checkpoint.save_dir={folder}
         distributed_training.distributed_world_size={ranks} distributed_training.distributed_backend=gloo
         distributed_training.ddp_backend={"fully_sharded" if ranks > 1 else "no_c10d"} hydra.run.dir={folder}"""
@@ -137,7 +138,8 @@ def _with_data2vec():
 def _data2vec(folder, seed):
     _with_data2vec()
     sizes = "encoder_layers=2 encoder_embed_dim=16 encoder_ffn_embed_dim=24 encoder_attention_heads=2 conv_pos=4"
-    sizes += " pos_conv_depth=2 conv_pos_groups=2 average_top_k_layers=2 ema_anneal_end_step=9 conv_feature_layers='[(8,10,5)]'"
+    sizes += " pos_conv_depth=2 conv_pos_groups=2"
+    sizes += " average_top_k_layers=2 ema_anneal_end_step=9 conv_feature_layers='[(8,10,5)]'"
     words = ["+model={_name:data2vec_audio," + ",".join(sizes.split()).replace("=", ":") + "}"]
     job = training.Run(hydra_runs.composed(folder, ["task=audio_pretraining", f"common.seed={seed}", *words]))
     job.trainer.get_model().set_num_updates(1)
