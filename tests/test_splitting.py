@@ -181,3 +181,11 @@ def test_a_slice_of_joined_columns_reads_only_its_own_rows(monkeypatch):
     monkeypatch.setattr(os, "preadv", lambda *arguments: reads.append(original(*arguments)) or reads[-1])
     joined.elements(joined.numel // 2, joined.numel).read()
     assert reads == [joined.nbytes // 4] * 2
+
+
+def test_without_metadata_the_stored_settings_say_what_fsdp_wraps(tmp_path):
+    source = SPLIT / "opt" / "one_part" / "reshard-model_part-0.pt"
+    bare = made_up.edited(tmp_path / "bare.pt", source, lambda content: content.pop("shard_metadata"))
+    tool("reshard", bare, "-o", tmp_path / "x.pt", *TWO, "--world-size", 1)
+    theirs = training.read(SPLIT / "opt" / "flat_parts" / "reshard-model_part-1.pt")
+    split.assert_equal(training.read(tmp_path / "x-model_part-1-shard0.pt")["model"], theirs["model"])

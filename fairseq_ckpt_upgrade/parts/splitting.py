@@ -124,8 +124,8 @@ def _wrapped(whole: Checkpoint, record: Joined, part: Checkpoint) -> list[str]:
     sizes: dict[str, int] = {}
     for match in filter(None, map(facts.LAYER.fullmatch, part.weights)):
         sizes[match[1]] = sizes.get(match[1], 0) + part.weights[match[0]].numel
-    least = whole.settings.get("min_params_to_wrap", facts.MIN_PARAMETERS_TO_WRAP)
-    return ["", *(layer for layer, n in sizes.items() if whole.settings.get("checkpoint_activations") or n >= least)]
+    least = part.settings.get("min_params_to_wrap", facts.MIN_PARAMETERS_TO_WRAP)
+    return ["", *(layer for layer, n in sizes.items() if part.settings.get("checkpoint_activations") or n >= least)]
 
 
 def _with_layout(whole: Checkpoint, record: Joined, part: Checkpoint) -> tuple[Checkpoint, Layout]:
