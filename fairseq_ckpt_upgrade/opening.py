@@ -6,9 +6,8 @@ import functools
 import os
 import re
 
-from .bridges.transformers.folder import WEIGHTS, from_transformers, read_pickled
-from .bridges.transformers.index import read_config
-from .bridges.transformers.table import CONFIG
+from .bridges.transformers.folder import WEIGHTS, check_config, from_transformers, read_pickled
+from .bridges.transformers.jobs import CONFIG
 from .catalog.parts import NOT_IN_THIS_FAIRSEQ, has_experts
 from .checkpoint.value import Checkpoint
 from .downloads import checkpoints_in, dictionary_folder, the_only, unpacked
@@ -99,8 +98,7 @@ def _read_folder(folder: str, dcp: bool = True) -> Checkpoint:
                 f"it has {suffix} files and no {lacking}. Copy that too, or wait for the save to end.", path=folder
             )
     with blaming(folder):
-        table, config = read_config(folder)
-        table.to_settings(config)
+        check_config(folder)
     wanted = " or ".join(WEIGHTS[::2])
     raise UpgradeError(f"it has {CONFIG} and no weights. Download {wanted} into it.", path=folder)
 

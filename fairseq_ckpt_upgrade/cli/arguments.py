@@ -86,6 +86,7 @@ def _add_output(name: str, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--to", required=True, choices=forms, help="the form")
         tokenizer = "for transformers and fairseq: also write the tokenizer"
         parser.add_argument("--sentencepiece-model", metavar="FILE", help=tokenizer)
+        parser.add_argument("--bpe-codes", metavar="FILE", help="the same, from subword-nmt, fastBPE or GPT-2 merges")
     if name == "average":
         parser.add_argument("--last", type=_count, metavar="N", help="the N latest saves in the folder CKPT")
 

@@ -61,7 +61,7 @@ def _planned(arguments: argparse.Namespace, job: Job) -> Output:
     if name == "average":
         return average.average(average.inputs(paths, arguments.last), output, job)
     if name == "export":
-        return export.export(paths[0], output, job, arguments.to, arguments.sentencepiece_model)
+        return export.export(paths[0], output, job, arguments.to, arguments.sentencepiece_model, arguments.bpe_codes)
     if name == "extend" and (arguments.words is not None or arguments.sentencepiece is not None):
         if arguments.words is None or arguments.sentencepiece is None:
             raise UpgradeError("--words and --sentencepiece go together: the tokenizer must emit the new words.")

@@ -113,9 +113,15 @@ def parse_json(data: bytes | str, **details: Any) -> Any:
     return json.loads(data, **details)
 
 
+def parse(text: str) -> dict[str, Any]:
+    content: dict[str, Any] = parse_json(text, object_hook=_decode)
+    check_version(content)
+    return content
+
+
 def lists(text: str, names: Iterable[str]) -> bool:
     """Whether the record has all these names."""
-    return set(parse_json(text, object_hook=_decode)["names"]).issuperset(names)
+    return set(parse(text)["names"]).issuperset(names)
 
 
 def complete(checkpoint: Checkpoint, text: str | None) -> Checkpoint:
@@ -124,8 +130,7 @@ def complete(checkpoint: Checkpoint, text: str | None) -> Checkpoint:
     envelope: dict[str, Any] = {"optimizer_history": [unknown]}
     weights = checkpoint.weights
     if text is not None:
-        content = parse_json(text, object_hook=_decode)
-        check_version(content)
+        content = parse(text)
         envelope, checkpoint.attachments = content["envelope"], dict(content["attachments"])
         checkpoint.position = read_position(content["position"])
         checkpoint.provenance = None if content["provenance"] is None else Provenance.from_data(content["provenance"])

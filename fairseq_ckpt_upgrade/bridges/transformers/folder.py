@@ -8,22 +8,26 @@ from typing import Any
 
 from ... import __version__
 from ...catalog.families.transformer import SHARE_OUTPUT
-from ...catalog.structure import Structure, sealed
+from ...catalog.structure import Structure
 from ...checkpoint.record import Provenance
-from ...checkpoint.settings import with_settings
+from ...checkpoint.ties import regrouped
 from ...checkpoint.value import Checkpoint
+from ...errors import UpgradeError
 from ...formats import json_record, safetensors_file
+from ...formats.copies import likely_copies
 from ...formats.fairseq_file.reader import tensors_in
 from ...formats.safetensors_file import check_promised, files_in_index, read_json
 from ...formats.torch_file.reader import read_torch_file
 from ...report import fold
 from ...tensors.lazy import Weights
-from . import index, names, symbols
-from .table import CONFIG, GENERATION, Export
+from . import config, index, names, symbols
+from .jobs import CONFIG, GENERATION, Export, Import
+from .table import Table
 
 # In the library's order of preference.
 WEIGHTS = (safetensors_file.SINGLE, safetensors_file.INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _ANY_TASK = {"data": ".", "seed": 1, "criterion": "cross_entropy", "dataset_impl": None}
+_INSTEAD = "As it is, --to fairseq and --to safetensors take it."
 
 
 def read_pickled(path: str, entry: str) -> tuple[Checkpoint, None]:
@@ -44,44 +48,62 @@ def _shown(checkpoint: Checkpoint, stored: dict[str, Any]) -> dict[str, Any]:
     return shown
 
 
+def check_config(folder: str) -> None:
+    stored = read_json(os.path.join(folder, CONFIG))
+    config.to_settings(index.table_of(stored), stored)
+
+
 def from_transformers(checkpoint: Checkpoint, text: str | None, folder: str) -> Checkpoint:
     """Tensors that were read from `folder`, under fairseq's names. `text` is our record, if we exported them."""
-    table, stored = index.read_config(folder)
-    settings = table.to_settings(stored, exported=text is not None)
+    stored = read_json(os.path.join(folder, CONFIG))
+    table, record = index.table_of(stored, checkpoint.weights), json_record.parse(text) if text else None
+    settings = config.to_settings(table, stored, exported=record is not None)
+    job = Import(folder, checkpoint, config.with_defaults(table, stored), settings, record, foreign={"config": stored})
     checkpoint.form = "transformers"
-    checkpoint.companions += [os.path.join(folder, name) for name in (CONFIG, GENERATION, *symbols.FILES)]
-    foreign: dict[str, Any] = {"config": stored}
-    checkpoint.weights = names.to_fairseq(table, checkpoint.weights, settings, foreign)
-    if os.path.exists(generation := os.path.join(folder, GENERATION)):
-        foreign["generation"] = read_json(generation)
-    if foreign["tensors"]:
-        checkpoint.notes.append(f"fairseq has no place for {fold(foreign['tensors'])}. They travel in our record.")
+    checkpoint.companions += [os.path.join(folder, name) for name in (CONFIG, *symbols.FILES)]
+    names.to_fairseq(table, job)
+    checkpoint.weights = job.weights
+    if generation := job.document(GENERATION):
+        job.foreign["generation"] = generation
+    if others := fold(job.foreign["tensors"]):
+        checkpoint.notes.append(f"fairseq has no place for {others}. They travel in our record.")
     json_record.complete(checkpoint, text)
+    if checkpoint.provenance and table.may_untie:  # a tie of only some embeddings is stored as copies
+        copies = likely_copies(checkpoint.weights, checkpoint.ties, trained=False)
+        checkpoint.ties = regrouped(
+            checkpoint.ties, {a: b for a, b in copies.items() if a in checkpoint.provenance.ties}
+        )
     shown = _shown(checkpoint, {})
     settings.update({tie.when: shown[tie.when] for tie in table.family.ties})
     if checkpoint.provenance is None:
-        rows = checkpoint.weights[sealed(checkpoint.weights)[table.sides[0]]].shape[0]
-        vocabulary = symbols.read_vocabulary(folder, table, rows)
-        task = table.task_of(stored, vocabulary, symbols.tokenizer_class(folder, stored))
-        checkpoint.trainer_state["args"] = Namespace(**settings, **{**_ANY_TASK, **task})
-        known = dict.fromkeys(table.sides, vocabulary) if vocabulary else {}
+        known = table.vocabularies_of(job)
+        task = table.task_of(job, next(iter(known.values()), None))
+        checkpoint.trainer_state["args"] = Namespace(**{**settings, **_ANY_TASK, **task})
         checkpoint.provenance = Provenance(__version__, checkpoint.files[0].fingerprint, [], known, {**checkpoint.ties})
-    else:  # we exported it, but config.json has the last word
+    else:
         del settings["arch"]
-        checkpoint.trainer_state = with_settings(checkpoint.trainer_state, settings)
-    checkpoint.provenance.foreign = foreign
+        checkpoint.trainer_state = table.restated(job, checkpoint.trainer_state)
+    checkpoint.provenance.foreign = job.foreign
     return checkpoint
 
 
-def to_transformers(export: Export) -> Weights:
-    """The folder's tensors. Its other files are added to `export`."""
-    layers = (stored := export.checkpoint.settings, _shown(export.checkpoint, stored))
-    export.settings = {key: value for layer in layers for key, value in layer.items() if value is not None}
-    table = index.table_for(export)
-    export.settings = table.completed(export.settings)
-    weights = names.to_transformers(table, export)
-    config, first = table.to_config(export), next(iter(weights.values()))
-    export.documents[CONFIG] = dict(config, vocab_size=first.shape[0], tie_word_embeddings=True, dtype=first.dtype)
-    table.add_files(export)
-    export.report.notes.append(f"For transformers it is a {table.model}.")
-    return weights
+def fit(job: Export) -> Table:
+    """Gives `job` its weights and config.json, or says what transformers can't express."""
+    layers = (stored := job.checkpoint.settings, _shown(job.checkpoint, stored))
+    job.settings = {key: value for layer in layers for key, value in layer.items() if value is not None}
+    try:
+        table = index.table_for(job)
+        job.settings = table.completed(job)
+        config.check(table, job)
+        names.to_transformers(table, job)
+    except UpgradeError as error:
+        raise UpgradeError(*error.problems[:-1], f"{error.problems[-1]} {_INSTEAD}", path=error.path) from error
+    tied = {"tie_word_embeddings": names.is_tied(table, job)} if table.embedding else {}
+    job.documents[CONFIG] = {**config.to_config(table, job), **tied}
+    return table
+
+
+def to_transformers(job: Export) -> None:
+    table = fit(job)
+    table.add_files(job)
+    job.report.notes.append(f"For transformers it is a {table.model}.")

@@ -2,29 +2,47 @@
 
 from __future__ import annotations
 
-import os
-from typing import Any
+from collections.abc import Collection
 
+from ...catalog.sizes import Settings
 from ...catalog.structure import Structure
 from ...errors import UpgradeError
-from ...formats.safetensors_file import read_json
-from . import bart, roberta
-from .table import CONFIG, Export, Table
+from . import bart, classifiers, fsmt, language_models, nllb_moe, roberta
+from .config import misfits
+from .jobs import Export
+from .table import Table
 
-TABLES = [bart.M2M100(), bart.Bart(), bart.MBart(), roberta.XlmRoberta(), roberta.Roberta()]
+# A class with a head stands before the one without. Of tables that fit equally, the first is taken.
+TABLES: list[Table] = [
+    nllb_moe.NllbMoe(),
+    classifiers.Bart(),
+    classifiers.MBart(),
+    fsmt.Fsmt(),
+    bart.M2M100(),
+    bart.Bart(),
+    bart.MBart(),
+    classifiers.XlmRoberta(),
+    classifiers.Roberta(),
+    roberta.XlmRoberta(),
+    roberta.Roberta(),
+    language_models.Xglm(),
+    language_models.Opt(),
+]
 
 
-def read_config(folder: str) -> tuple[Table, dict[str, Any]]:
-    kinds, config = {table.kind: table for table in TABLES}, read_json(os.path.join(folder, CONFIG))
-    if config.get("model_type") not in kinds:
-        raise UpgradeError(f"its model_type is {config.get('model_type')}, and we convert {', '.join(kinds)}.")
-    return kinds[config["model_type"]], config
+def table_of(config: Settings, names: Collection[str] = ()) -> Table:
+    """For a folder with these tensors."""
+    kind = config.get("model_type")
+    if not (tables := [table for table in TABLES if table.kind == kind]):
+        raise UpgradeError(f"its model_type is {kind}, and we convert {', '.join(sorted({t.kind for t in TABLES}))}.")
+    return next((table for table in tables if table.mark in names), tables[-1])
 
 
-def table_for(export: Export) -> Table:
+def table_for(job: Export) -> Table:
     """The one that fits best."""
-    families = Structure(export.checkpoint.weights).families.get("", ())
-    if not (tables := [table for table in TABLES if table.family in families]):
-        raise UpgradeError("it is neither RoBERTa nor a transformer with an encoder and a decoder, which we export.")
-    before = export.foreign.get("config", {}).get("model_type")
-    return min(tables, key=lambda t: (len(t.misfits(export.settings)), t.kind != before, not t.suits(export)))
+    structure = Structure(job.checkpoint.weights)
+    if not (tables := [t for t in TABLES if t.family in structure.families.get("", ()) and t.serves(job)]):
+        what = job.settings.get("arch") or (structure.main.name if structure.main else "kind")
+        raise UpgradeError(f"transformers has no class for a model of its architecture ({what}).")
+    before = job.foreign.get("config", {}).get("model_type")
+    return min(tables, key=lambda t: (len(misfits(t, job.settings)), not t.mark, t.kind != before, not t.suits(job)))

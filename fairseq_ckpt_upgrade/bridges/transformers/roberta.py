@@ -9,9 +9,11 @@ from ...catalog.families.roberta import ROBERTA, SHARE_HEAD, STACK
 from ...catalog.sizes import Settings
 from ...checkpoint.symbols import Vocabulary
 from ...errors import UpgradeError
-from ...tensors.lazy import Computed, LazyTensor, Weights
-from .table import SPECIAL_IDS, Export, Table, layers, modules, same
+from ...tensors.lazy import Computed, LazyTensor
+from .jobs import Export, Import
+from .table import SPECIAL_IDS, Table, layers, modules, same
 from .tokenizer import add_tokenizer
+from .tokenizer_files import add_for_sentences
 
 _WORDS, _POSITIONS, _TYPES = (f"roberta.embeddings.{x}_embeddings.weight" for x in ("word", "position", "token_type"))
 _OUR_POSITIONS = f"{STACK}embed_positions.weight"
@@ -42,7 +44,7 @@ def _with_token_type(positions: LazyTensor, token_types: LazyTensor) -> LazyTens
 
 class Roberta(Table):
     kind, model, family, architecture = "roberta", "RobertaForMaskedLM", ROBERTA, "roberta"
-    sides, stacks, tokenizer_class = ("source",), (STACK[:-1],), "RobertaTokenizer"
+    matrices, stacks, tokenizer_class = {"source": SHARE_HEAD.name}, (STACK[:-1],), "RobertaTokenizer"
     keys = {
         "encoder_embed_dim": "hidden_size",
         "encoder_ffn_embed_dim": "intermediate_size",
@@ -53,7 +55,8 @@ class Roberta(Table):
     optional_keys = {"dropout": "hidden_dropout_prob", "attention_dropout": "attention_probs_dropout_prob"}
     fixed = {**SPECIAL_IDS, "layer_norm_eps": 1e-5, "position_embedding_type": "absolute"}
     needs, unsupported, defaults = ("max_position_embeddings",), ("is_decoder",), {"layer_norm_eps": 1e-12}
-    base, bare, embedding = "roberta.", "embeddings|encoder|pooler", (_WORDS, "lm_head.decoder.weight")
+    base, bare = "roberta.", "embeddings|encoder|pooler"
+    embedding: tuple[str, ...] = (_WORDS, "lm_head.decoder.weight")
 
     def pairs(self, settings: Settings) -> dict[str, str]:
         stack = layers(_LAYER, settings["encoder_layers"], theirs="encoder.layer")
@@ -61,44 +64,47 @@ class Roberta(Table):
             **{SHARE_HEAD.name: _WORDS, _OUR_POSITIONS: _POSITIONS},
             **modules({"layernorm_embedding": "embeddings.LayerNorm", **stack}, STACK, self.base),
             **modules(same(("lm_head.dense", "lm_head.layer_norm")), "encoder."),
-            **{"encoder.lm_head.bias": "lm_head.bias", SHARE_HEAD.alias: self.embedding[1]},
+            **{"encoder.lm_head.bias": "lm_head.bias", SHARE_HEAD.alias: self.embedding[-1]},
         }
 
     def settings_of(self, config: Settings) -> dict[str, Any]:
         return dict.fromkeys(("max_positions", "tokens_per_sample"), config[self.needs[0]] - POSITION_OFFSET)
 
-    def task_of(self, config: Settings, vocabulary: Vocabulary | None, tokenizer_class: str) -> dict[str, Any]:
+    def on_import(self, job: Import) -> None:
+        job.left.pop("lm_head.decoder.bias", None)
+        if _TYPES in job.left:
+            job.foreign["positions"] = job.weights[_OUR_POSITIONS]
+            job.weights[_OUR_POSITIONS] = _with_token_type(job.foreign["positions"], job.left[_TYPES])
+
+    def task_of(self, job: Import, vocabulary: Vocabulary | None) -> dict[str, Any]:
         return {"task": "masked_lm", "criterion": "masked_lm"}
 
-    def on_import(self, weights: Weights, left: Weights, foreign: dict[str, Any]) -> None:
-        left.pop("lm_head.decoder.bias", None)
-        if _TYPES in left:
-            foreign["positions"] = weights[_OUR_POSITIONS]
-            weights[_OUR_POSITIONS] = _with_token_type(foreign["positions"], left[_TYPES])
+    def completed(self, job: Export) -> dict[str, Any]:
+        return {"activation_fn": "gelu", **job.settings, "max_source_positions": job.settings.get("max_positions")}
 
-    def completed(self, settings: Settings) -> dict[str, Any]:
-        return {"activation_fn": "gelu", **settings, "max_source_positions": settings.get("max_positions")}
+    def config_of(self, job: Export) -> dict[str, Any]:
+        types = job.foreign.get("config", {}).get("type_vocab_size", 1)
+        return {"type_vocab_size": types, self.needs[0]: job.settings["max_positions"] + POSITION_OFFSET}
 
-    def config_of(self, export: Export) -> dict[str, Any]:
-        types = export.foreign.get("config", {}).get("type_vocab_size", 1)
-        return {"type_vocab_size": types, self.needs[0]: export.settings["max_positions"] + POSITION_OFFSET}
-
-    def on_export(self, weights: Weights, export: Export) -> None:
-        positions, before, types = weights[_POSITIONS], export.foreign.get("positions"), weights.get(_TYPES)
+    def on_export(self, job: Export) -> None:
+        weights, had = job.weights, () if self.mark else job.foreign.get("names", ())
+        positions, before, types = weights[_POSITIONS], job.foreign.get("positions"), weights.get(_TYPES)
         if before and types and _with_token_type(before, types).read() == positions.read():
             weights[_POSITIONS] = before
         else:
             weights[_TYPES] = LazyTensor.zeros(positions.dtype, (types.shape[0] if types else 1, positions.shape[1]))
-        had = export.foreign.get("names", ())
         weights.update({copy: weights.pop(copy, weights[name]) for copy, name in _COPIES.items() if copy in had})
 
-    def add_files(self, export: Export) -> None:
-        add_tokenizer(export, self.tokenizer_class)
+    def add_files(self, job: Export) -> None:
+        if job.bpe_codes:
+            add_for_sentences(job)
+        else:
+            add_tokenizer(job, self.tokenizer_class)
 
 
 class XlmRoberta(Roberta):
     kind, model, tokenizer_class = "xlm-roberta", "XLMRobertaForMaskedLM", "XLMRobertaTokenizer"
 
-    def suits(self, export: Export) -> bool:
-        multilingual = export.sentencepiece_model or export.settings.get("task") == "multilingual_masked_lm"
-        return bool(multilingual) or export.checkpoint.weights["encoder.lm_head.bias"].shape == (250002,)
+    def suits(self, job: Export) -> bool:
+        multilingual = job.sentencepiece_model or job.settings.get("task") == "multilingual_masked_lm"
+        return bool(multilingual) or job.shape(SHARE_HEAD.name)[0] == 250002

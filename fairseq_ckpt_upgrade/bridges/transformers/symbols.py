@@ -2,49 +2,63 @@
 
 from __future__ import annotations
 
-import os
 import re
-from typing import Any
+from collections.abc import Sequence
 
 from ...catalog.languages import M2M_100
 from ...catalog.published import PUBLISHED
 from ...checkpoint.symbols import MASK, SPECIALS, Vocabulary, language_code, todays_codes
 from ...errors import UpgradeError
-from ...formats.safetensors_file import read_json
-from .table import Table
+from .jobs import Import
 
 FILES = ("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "vocab.json")
+# Where a tokenizer has a vocabulary for each side.
+OF_SIDE = {"source": ("vocab-src.json",), "target": ("vocab-tgt.json", "target_vocab.json")}
+# fairseq marks the pieces that a word goes on from, and transformers those that end one.
+GOES_ON, WORD_END = "@@", "</w>"
 _LANGUAGE = re.compile(r"[a-z]{2,3}_[A-Z][A-Za-z]{1,3}|__[a-z]{2,3}(_\w+)?__")
 
 
-def _optional(folder: str, name: str) -> Any:
-    return read_json(path) if os.path.exists(path := os.path.join(folder, name)) else {}
+def with_word_ends(symbols: Sequence[str]) -> list[str]:
+    pieces = (each[: -len(GOES_ON)] if each.endswith(GOES_ON) else each + WORD_END for each in symbols[len(SPECIALS) :])
+    return [*SPECIALS, *pieces]
 
 
-def tokenizer_class(folder: str, config: dict[str, Any]) -> str:
-    return str(_optional(folder, "tokenizer_config.json").get("tokenizer_class") or config.get("tokenizer_class"))
+def _without_word_ends(tokens: Sequence[str]) -> list[str]:
+    pieces = (each[: -len(WORD_END)] if each.endswith(WORD_END) else each + GOES_ON for each in tokens[len(SPECIALS) :])
+    return [*SPECIALS, *pieces]
 
 
-def _tokens(folder: str, kind: str) -> dict[int, str]:
-    if whole := _optional(folder, "tokenizer.json"):
+def tokenizer_class(job: Import) -> str:
+    return str(job.document("tokenizer_config.json").get("tokenizer_class") or job.config.get("tokenizer_class"))
+
+
+def tokens_of(job: Import, side: str) -> dict[int, str]:
+    if own := next(filter(None, map(job.document, OF_SIDE.get(side, ()))), None):
+        return {row: token for token, row in own.items()}
+    if whole := job.document("tokenizer.json"):
         listed = whole["model"]["vocab"]
         pairs = listed.items() if isinstance(listed, dict) else ((entry[0], row) for row, entry in enumerate(listed))
         tokens = {row: token for token, row in pairs}
         return {**tokens, **{added["id"]: added["content"] for added in whole.get("added_tokens", ())}}
-    tokens = {row: token for token, row in _optional(folder, "vocab.json").items()}
-    if tokens and kind == "m2m_100":  # its tokenizer has the languages in its code
+    tokens = {row: token for token, row in job.document("vocab.json").items()}
+    if (
+        tokens and job.config["model_type"] == "m2m_100" and "Marian" not in tokenizer_class(job)
+    ):  # its tokenizer has the languages in its code
         return {**tokens, **{len(tokens) + index: f"__{code}__" for index, code in enumerate(M2M_100)}}
-    return tokens and {**tokens, **{row: token for token, row in _optional(folder, "added_tokens.json").items()}}
+    return tokens and {**tokens, **{row: token for token, row in job.document("added_tokens.json").items()}}
 
 
-def read_vocabulary(folder: str, table: Table, rows: int) -> Vocabulary | None:
-    tokens = _tokens(folder, table.kind)
+def read_vocabulary(job: Import, side: str, rows: int, spelling: str) -> Vocabulary | None:
+    tokens = tokens_of(job, side)
     if not tokens:
         return None
     if tuple(tokens.get(row) for row in range(len(SPECIALS))) != SPECIALS:
         raise UpgradeError(f"its tokenizer does not begin with {' '.join(SPECIALS)}, as every fairseq dictionary does.")
     symbols = [str(tokens[row]) if row in tokens else f"madeupword{row}" for row in range(rows)]
-    found = [row for row in range(rows) if table.spelling and _LANGUAGE.fullmatch(symbols[row])]
+    if any(symbol.endswith(WORD_END) for symbol in symbols):
+        symbols = _without_word_ends(symbols)
+    found = [row for row in range(rows) if spelling and _LANGUAGE.fullmatch(symbols[row])]
     if not found:
         return Vocabulary.of_symbols(symbols)
     stop = start = found[-1] + 1
@@ -54,5 +68,5 @@ def read_vocabulary(folder: str, table: Table, rows: int) -> Vocabulary | None:
     for family in PUBLISHED:  # transformers has other names for the last rows, or none
         if family.languages == todays_codes(codes) and family.word_count == start:
             tail = family.tail_for(rows) or tail
-    spelling = table.spelling if MASK in tail else "__{}__"
+    spelling = spelling if MASK in tail else "__{}__"
     return Vocabulary(start, tuple(symbols[:start]), tuple(map(spelling.format, codes)), tail)

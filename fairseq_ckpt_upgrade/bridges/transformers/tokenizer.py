@@ -14,10 +14,10 @@ from ...checkpoint.symbols import SPECIALS, Vocabulary
 from ...errors import UpgradeError, import_extra
 from ...vocabulary.sentence_pieces import SentencePieceModel
 from . import symbols
-from .table import CONFIG, Export
+from .jobs import CONFIG, Export
+from .tokenizer_files import BPE, MERGES, NEVER, PIECES, SIDES_PIECES, refuse_option
 
-FILES = (*symbols.FILES, "special_tokens_map.json", "sentencepiece.bpe.model")
-_NEVER, _BPE = -1e9, 2
+FILES = (*symbols.FILES, "special_tokens_map.json", PIECES, MERGES, *sum(symbols.OF_SIDE.values(), ()), *SIDES_PIECES)
 _UNCHANGED = "A published one fits only if the vocabulary is unchanged: pass --sentencepiece-model."
 _SPELLED = "The tokenizer spells them with others."
 
@@ -42,7 +42,7 @@ class Tokenizer:
         known = pieces.check_against(self._words)
         self.unused_pieces = len(self._scores.keys() - known - set(SPECIALS))
         # Each class has one algorithm. Where the model has the other, a class with the same placement serves.
-        merges = self._model.trainer_spec.model_type == _BPE
+        merges = self._model.trainer_spec.model_type == BPE
         if class_name in ("BartTokenizer", "RobertaTokenizer") or (merges and class_name == "XLMRobertaTokenizer"):
             raise UpgradeError(f"transformers' {class_name} can't use it. Leave out --sentencepiece-model.", path=path)
         if class_name != "M2M100Tokenizer" and merges != (class_name == "NllbTokenizer"):
@@ -56,8 +56,8 @@ class Tokenizer:
             source = next((code for code in codes if code.startswith("en")), next(iter(codes), None))
         if self.class_name == "M2M100Tokenizer":
             (folder / "vocab.json").write_text(json.dumps({word: row for row, word in enumerate(self._words)}))
-            shutil.copyfile(self._path, folder / "sentencepiece.bpe.model")
-            return make(str(folder / "vocab.json"), str(folder / "sentencepiece.bpe.model"), src_lang=source)
+            shutil.copyfile(self._path, folder / PIECES)
+            return make(str(folder / "vocab.json"), str(folder / PIECES), src_lang=source)
         tokens = [*self._words, *codes, *self._vocabulary.tail]
         common = {"_spm_precompiled_charsmap": self._model.normalizer_spec.precompiled_charsmap or None}
         if self.class_name == "NllbTokenizer":
@@ -74,7 +74,7 @@ class Tokenizer:
                 additional_special_tokens=[code for code in codes if code not in fixed],
                 src_lang=source if source in fixed else None,
             )
-        unscored = [_NEVER if row < len(self._words) else 0.0 for row in range(len(tokens))]
+        unscored = [NEVER if row < len(self._words) else 0.0 for row in range(len(tokens))]
         return make(vocab=[(token, self._scores.get(token, score)) for token, score in zip(tokens, unscored)], **common)
 
     def write(self, folder: Path, advance: object) -> None:
@@ -83,19 +83,20 @@ class Tokenizer:
         tokenizer.save_pretrained(folder)
 
 
-def add_tokenizer(export: Export, class_name: str) -> None:
-    vocabulary, settings, notes = export.vocabularies.get("source"), export.settings, export.report.notes
-    if export.sentencepiece_model is not None:
+def add_tokenizer(job: Export, class_name: str) -> None:
+    vocabulary, settings, notes = job.vocabularies.get("source"), job.settings, job.report.notes
+    refuse_option(job, "bpe_codes", "no tokenizer of transformers both follows BPE codes and places languages.")
+    if job.sentencepiece_model is not None:
         if not class_name or vocabulary is None:
             raise UpgradeError(
                 f"no tokenizer of transformers places tokens as its task does ({settings.get('task')}, "
                 f"--encoder-langtok {settings.get('encoder_langtok')}). Leave out --sentencepiece-model."
             )
-        built = Tokenizer(export.sentencepiece_model, class_name, vocabulary, settings)
+        built = Tokenizer(job.sentencepiece_model, class_name, vocabulary, settings)
         class_name = built.class_name
-        export.parts.append(built.write)
+        job.parts.append(built.write)
         if unused := built.unused_pieces:
             notes.append(f"{unused} of the SentencePiece model's pieces have no row. {_SPELLED}")
     elif class_name and vocabulary and vocabulary.languages:
         notes.append(f"No tokenizer was written. {_UNCHANGED}")
-    export.documents[CONFIG].update({"tokenizer_class": class_name} if class_name else {})
+    job.documents[CONFIG].update({"tokenizer_class": class_name} if class_name else {})

@@ -6,11 +6,13 @@ import dataclasses
 import json
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Callable, NamedTuple
 
 from ...bridges.transformers import tokenizer
 from ...bridges.transformers.folder import to_transformers
-from ...bridges.transformers.table import CONFIG, GENERATION, Export
+from ...bridges.transformers.jobs import CONFIG, GENERATION, Export
+from ...bridges.transformers.tokenizer_files import TOKENIZER_CONFIG
 from ...catalog.duplicates import copied_from, with_duplicates
 from ...checkpoint.scales import is_scaled
 from ...checkpoint.value import Checkpoint, OptimizerState, UnnamedState
@@ -19,12 +21,12 @@ from ...formats import safetensors_file
 from ...formats.dcp.reader import METADATA
 from ...opening import read_checkpoint
 from ...plan.make import Plan
-from ...storage.atomic import Destination, Part
+from ...storage.atomic import Advance, Destination, Part
 from ...storage.inputs import blaming
 from ...tensors.lazy import Weights
 from ..conversion import convert
 from ..job import Job
-from ..output import Output, text_part
+from ..output import Output
 from ..portable import require_words
 from .corpus import export_fairseq
 from .upgrade import inputs_of
@@ -63,22 +65,43 @@ def _safetensors(weights: Weights, checkpoint: Checkpoint) -> _Files:
     return _Files(parts, sum(tensor.nbytes for tensor in weights.values()), key, safetensors_file.is_part)
 
 
-def _transformers(plan: Plan, sentencepiece_model: str | None) -> _Files:
-    if sentencepiece_model is not None:
-        require_words(plan.vocabularies.get("source"))
-    weights = to_transformers(folder := Export(plan.result, plan.vocabularies, plan.report, sentencepiece_model))
-    record = plan.result.provenance and dataclasses.replace(plan.result.provenance, foreign={})  # the folder has that
-    files = _safetensors(weights, dataclasses.replace(plan.result, provenance=record))
-    texts = [text_part([n], json.dumps(data, indent=2, sort_keys=True) + "\n") for n, data in folder.documents.items()]
-    ours = {CONFIG, GENERATION, *(tokenizer.FILES if sentencepiece_model else ())}
-    return _Files([*folder.parts, *files.parts, *texts], files.nbytes, CONFIG, lambda n: n in ours or files.replaces(n))
+def _transformers(job: Export) -> _Files:
+    if job.sentencepiece_model or job.bpe_codes:
+        require_words(job.vocabularies.get("source") or job.vocabularies.get("target"))
+    to_transformers(job)
+    foreign = {"spare": job.spare} if job.spare else {}  # the folder itself has the rest
+    record = job.checkpoint.provenance and dataclasses.replace(job.checkpoint.provenance, foreign=foreign)
+    weights = _safetensors(job.weights, dataclasses.replace(job.checkpoint, provenance=record))
+    files = {name: (json.dumps(data, indent=2, sort_keys=True) + "\n").encode() for name, data in job.documents.items()}
+    files.update(job.files)
+
+    def write(folder: Path, advance: Advance) -> None:
+        for name, data in files.items():
+            (folder / name).write_bytes(data)
+
+    # Files of an earlier tokenizer would be read in place of the new one's.
+    ours = {GENERATION, *files, *(tokenizer.FILES if job.parts or TOKENIZER_CONFIG in files else ())}
+    return _Files(
+        [*job.parts, *weights.parts, write], weights.nbytes, CONFIG, lambda n: n in ours or weights.replaces(n)
+    )
 
 
-def export(path: str, output: str, job: Job, form: str, sentencepiece_model: str | None) -> Output:
-    if sentencepiece_model is not None and form not in ("transformers", "fairseq"):
-        raise UpgradeError(f"--to {form} has no tokenizer. Leave it out.", path=sentencepiece_model)
-    if sentencepiece_model is not None and not os.path.isfile(sentencepiece_model):
-        raise UpgradeError("no such file. Check the path.", path=sentencepiece_model)
+def _check_tokenizer(form: str, sentencepiece_model: str | None, bpe_codes: str | None) -> list[str]:
+    """The file that was named, if any."""
+    named = [path for path in (sentencepiece_model, bpe_codes) if path is not None]
+    if len(named) > 1:
+        raise UpgradeError("a model has one tokenizer. Pass either --sentencepiece-model or --bpe-codes.")
+    if named and form not in ("transformers", "fairseq"):
+        raise UpgradeError(f"--to {form} has no tokenizer. Leave it out.", path=named[0])
+    if named and not os.path.isfile(named[0]):
+        raise UpgradeError("no such file. Check the path.", path=named[0])
+    return named
+
+
+def export(
+    path: str, output: str, job: Job, form: str, sentencepiece_model: str | None, bpe_codes: str | None = None
+) -> Output:
+    read = _check_tokenizer(form, sentencepiece_model, bpe_codes)
     if form == "fairseq":
         return export_fairseq(path, output, job, sentencepiece_model)
     source = read_checkpoint(path)
@@ -86,11 +109,12 @@ def export(path: str, output: str, job: Job, form: str, sentencepiece_model: str
         raise UpgradeError("it is an input, and inputs are never replaced. Choose another output.", path=output)
     job = dataclasses.replace(job, weights_only=job.weights_only or form != "dcp", uses_symbols=form == "transformers")
     result = (plan := convert(source, job)).result
+    folder = Export(result, plan.vocabularies, plan.report, sentencepiece_model, bpe_codes, inputs=read)
     with blaming(source.path):
         if form == "safetensors":
             files = _safetensors({n: t for n, t in result.weights.items() if n not in result.ties}, result)
         else:
-            files = _dcp(plan, job) if form == "dcp" else _transformers(plan, sentencepiece_model)
-    inputs = [*inputs_of([source], [plan], job), *filter(None, [sentencepiece_model])]
+            files = _dcp(plan, job) if form == "dcp" else _transformers(folder)
+    inputs = [*inputs_of([source], [plan], job), *read]
     destination = Destination.of_folder(output, files.key, files.replaces, job.force, inputs)
     return Output(destination, plan.report, [source], files.parts, files.nbytes)
