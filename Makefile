@@ -8,12 +8,13 @@ SHELL := bash
 .PHONY: demo test lint bench matrix deepspeed gpu-check gpu-wheels
 
 # pip 24.1 and later refuse the omegaconf that fairseq needs. iopath changes fairseq's logging, so it stays apart.
-$(VENV)/ready: setup.py
+$(VENV)/ready: setup.py .ci/transformers4.txt
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q 'pip<24.1' wheel
 	$(VENV)/bin/pip install -q torch==2.13.0
 	$(VENV)/bin/pip install -q -e '.[train,transformers,test]' ruff mypy import-linter types-tabulate types-tqdm
 	$(VENV)/bin/pip install -q --no-deps --upgrade --target $(VENV)/apart iopath==0.1.10
+	$(VENV)/bin/pip install -q --no-deps --upgrade --target $(VENV)/transformers4 -r .ci/transformers4.txt
 	touch $@
 
 # In a folder of its own, which only the tests of cpu_adam put on the path.

@@ -64,6 +64,7 @@ def _add_output(name: str, parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="replace an existing output")
     parser.add_argument("--dry-run", action="store_true", help="print the plan and the output's size; write nothing")
     parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), help="the type of the written weights")
+    parser.add_argument("--plain", action="store_true", help="only plain data, for torch.load(weights_only=True)")
     if name in TAKES_COMMAND:
         parser.add_argument("--to-dict", metavar="FILE[,FILE]", help="the new dictionary (source, target)")
         parser.add_argument("--to-langs", metavar="LIST", help="the new languages, in row order")
@@ -86,7 +87,7 @@ def _add_output(name: str, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--to", required=True, choices=forms, help="the form")
         tokenizer = "for transformers and fairseq: also write the tokenizer"
         parser.add_argument("--sentencepiece-model", metavar="FILE", help=tokenizer)
-        parser.add_argument("--bpe-codes", metavar="FILE", help="the same, from subword-nmt, fastBPE or GPT-2 merges")
+        parser.add_argument("--bpe-codes", metavar="FILE", help="for transformers: the same, from its BPE merges")
     if name == "average":
         parser.add_argument("--last", type=_count, metavar="N", help="the N latest saves in the folder CKPT")
 

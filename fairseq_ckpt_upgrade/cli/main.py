@@ -99,6 +99,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     given = vars(arguments)
     keys = ("force", "dtype", "weights_only", "world_size", "model_parallel_size", "to_dict", "to_langs", "user_dir")
+    keys += ("plain",)
     job = Job(given_in(given), command=words[cut + 1 :], **{key: given[key] for key in keys if key in given})
     job.pretrained, job.standalone = given.get("pretrained"), arguments.name == "upgrade"
     try:

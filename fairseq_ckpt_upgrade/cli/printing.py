@@ -49,6 +49,11 @@ def _vocabulary_lines(found: dict[str, Any]) -> list[str]:
     return [f"{start}: {', '.join(parts)}", *found["evidence"]]
 
 
+def _export_lines(form: str, way: dict[str, Any]) -> list[str]:
+    works = f"{form}: yes" + f", as {way['class']}" * bool(way["class"])
+    return [f"{form}: no, {problem}" for problem in way["problems"]] or [works]
+
+
 def description(found: dict[str, Any]) -> str:
     shards, optimizer = found["shards"], found["optimizer"]
     state = optimizer and (optimizer["problem"] or ", ".join(optimizer["entries"]) or "no state")
@@ -70,6 +75,7 @@ def description(found: dict[str, Any]) -> str:
         "settings to repair": [f"{key} = {value}" for key, value in found["repairs"].items()],
         "settings to drop": found["settings_to_drop"] and [few(found["settings_to_drop"])],
         "obstacles": found["obstacles"],
+        "export --to": [line for form, way in found["exports"].items() for line in _export_lines(form, way)],
         "warnings": found["warnings"],
     }
     rows = [("" if n else title, line) for title, lines in sections.items() for n, line in enumerate(lines or ())]

@@ -11,13 +11,13 @@ from ..catalog.parts import has_experts
 from ..checkpoint.joined import METASEQ, Joined
 from ..checkpoint.symbols import is_filler
 from ..errors import UpgradeError
-from ..formats.torch_file.writer import TorchArchive
 from ..parts import splitting
 from ..plan.make import Plan
 from ..storage.atomic import Advance, Part
 from ..vocabulary.text_files import read_dictionary
 from .conversion import change_settings
 from .job import Job
+from .plain import archive_of
 from .portable import dictionary_parts
 
 
@@ -50,10 +50,10 @@ def files_in_parts(plan: Plan, job: Job, name: str) -> tuple[dict[str, Part], in
         files = splitting.expert_files(plan.result, name, job.world_size or 1)
 
     def write(name: str, folder: Path, advance: Advance) -> None:
-        TorchArchive(files[name]()).write(folder / name, advance)
+        archive_of(files[name](), job).write(folder / name, advance)
 
     first, *others = files.values()
-    nbytes = TorchArchive(first()).nbytes + (len(others) * TorchArchive(others[-1]()).nbytes if others else 0)
+    nbytes = archive_of(first(), job).nbytes + sum(len(others) * archive_of(last(), job).nbytes for last in others[-1:])
     return {name: functools.partial(write, name) for name in files}, nbytes
 
 

@@ -22,6 +22,7 @@ class Job:
     force: bool = False
     dtype: str | None = None
     weights_only: bool = False
+    plain: bool = False
     world_size: int | None = None
     model_parallel_size: int | None = None
     command: Sequence[str] = ()

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ..bridges.transformers.jobs import DATA_CONFIG
 from ..catalog import tasks
 from ..catalog.family import LABELS
 from ..catalog.renamed import INITIALISING, PATH_SETTINGS, without_files
@@ -66,7 +67,7 @@ def _languages_of(side: str, settings: Mapping[str, Any], shared: bool) -> list[
     return [code for code in dict.fromkeys(codes) if isinstance(code, str)]
 
 
-def _is_plain(name: str) -> bool:
+def is_plain_name(name: str) -> bool:
     """A stored language or label becomes part of a file's name."""
     return bool(re.fullmatch(r"(input0/|label/)?\w[\w.+@-]{0,99}", name)) and name not in (MODEL, _CONFIG)
 
@@ -88,7 +89,7 @@ def _own_data(plan: Plan) -> DataFolder | None:
 def _names_by_task(plan: Plan) -> dict[str, str]:
     settings, data = plan.result.settings, _own_data(plan)
     named = os.path.basename(next(iter(data.dictionaries.values()), "")) if data else ""
-    values = {**settings, **_pair(settings), "vocab_filename": named if _is_plain(named) else "dict.txt"}
+    values = {**settings, **_pair(settings), "vocab_filename": named if is_plain_name(named) else "dict.txt"}
     return dictionary_names(values, tasks.task_of(settings) or tasks.Task())
 
 
@@ -106,7 +107,7 @@ def dictionary_parts(plan: Plan, counts: Mapping[str, int] | None = None) -> dic
         usual = [f"dict.{code}.txt" for code in _languages_of(side, settings, shared) or ([] if shared else [side])]
         names = [*["dict.txt"] * shared, *usual] * (side != LABELS) + [by_task.get(side, "")]
         taken = {name for others in texts.values() for name in others}
-        texts.setdefault(text, []).extend(n for n in dict.fromkeys(names) if _is_plain(n) and n not in taken)
+        texts.setdefault(text, []).extend(n for n in dict.fromkeys(names) if is_plain_name(n) and n not in taken)
     return {tuple(names): text for text, names in texts.items() if names}
 
 
@@ -117,6 +118,9 @@ def configured_parts(plan: Plan) -> tuple[dict[tuple[str, ...], str], dict[str, 
     task, data = tasks.task_of(plan.result.settings), _own_data(plan)
     if not (task and task.config):
         return {}, {}
+    imported = plan.result.provenance and plan.result.provenance.foreign.get(DATA_CONFIG)
+    if imported and data is None:
+        return {(_CONFIG,): yaml.safe_dump({**imported, "vocab_filename": _names_by_task(plan)["target"]})}, {}
     if data is None or data.config is None:
         raise UpgradeError(f"its task reads {plan.result.settings.get(task.config)}. Put that file beside it.")
     folder, names = data.path, _names_by_task(plan).values()
@@ -124,7 +128,7 @@ def configured_parts(plan: Plan) -> tuple[dict[tuple[str, ...], str], dict[str, 
 
     def relative(value: Any) -> Any:
         name = os.path.basename(value) if isinstance(value, str) else ""
-        places = (os.path.join(folder, each) for each in (name, value) if _is_plain(name) and name not in names)
+        places = (os.path.join(folder, each) for each in (name, value) if is_plain_name(name) and name not in names)
         # Only what lies in the data folder is passed on, whatever else the file names.
         inside = (path for path in places if os.path.realpath(path).startswith(os.path.realpath(folder) + os.sep))
         if found := next(filter(os.path.isfile, inside), None):
@@ -142,6 +146,13 @@ def language_part(plan: Plan) -> dict[tuple[str, ...], str]:
     return {("langs.txt",): "".join(f"{code}\n" for code in codes)} if codes else {}
 
 
+def data_settings(plan: Plan, folder: str) -> dict[str, Any]:
+    """The changes after which the task reads the files that we write, in `folder`."""
+    settings, task = plan.result.settings, tasks.task_of(plan.result.settings) or tasks.Task()
+    changes = {**_pair(settings), **({task.config: _CONFIG} if task.config else {})}
+    return {**changes, **({task.folder: None} if settings.get(task.folder) else {}), "data": folder}
+
+
 def _without_places(settings: Mapping[str, Any]) -> dict[str, Any]:
     paths = (key for key, value in settings.items() if isinstance(value, str) and os.path.isabs(value))
     changes: dict[str, Any] = {key: os.path.basename(settings[key]) for key in paths}
@@ -152,8 +163,8 @@ def _without_places(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def portable_settings(plan: Plan) -> dict[str, Any]:
     """The changes after which the stored settings name nothing outside the checkpoint's own folder."""
-    settings, task = plan.result.settings, tasks.task_of(plan.result.settings) or tasks.Task()
-    changes = {**_without_places(settings), **_pair(settings), **({task.config: _CONFIG} if task.config else {})}
+    settings = plan.result.settings
+    changes = {**_without_places(settings), **data_settings(plan, ".")}
     if (nested := nested_in(plan.result.weights)) and (held := held_settings(plan.result, nested)):
         held = with_settings(held, _without_places(read_settings(held)))
         changes[nested.settings] = held.get("args") or held["cfg"]

@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from ...catalog.family import LABELS
 from ...catalog.sizes import Settings, Shapes
 from ...checkpoint.symbols import Vocabulary
 from . import bart, roberta, tokenizer_files
 from .jobs import Export, Import
 from .table import Table, modules, same
 
-_NAME, _USUAL_NAME, LABELS = "classification_head_name", "sentence_classification_head", "label"
+_NAME, _USUAL_NAME = "classification_head_name", "sentence_classification_head"
 _HEAD = re.compile(r"classification_heads\.(.+)\.out_proj\.bias")
 
 

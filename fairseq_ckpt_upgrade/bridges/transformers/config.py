@@ -74,5 +74,6 @@ def to_config(table: Table, job: Export) -> dict[str, Any]:
     config.update({key: job.settings[ours] for ours, key in keys.items() if ours in job.settings})
     config[keys["activation_fn"]] = _ACTIVATIONS[job.settings["activation_fn"]]
     config.update(table.fixed, model_type=table.kind, architectures=[table.model])
-    config.update({"vocab_size": job.shape(name)[0] for name in table.matrices.values()})
+    if table.matrices:
+        config["vocab_size"] = job.shape([*table.matrices.values()][-1])[0]
     return {**config, "dtype": next(iter(job.weights.values())).dtype, **table.config_of(job)}

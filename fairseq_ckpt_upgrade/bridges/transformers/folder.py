@@ -27,7 +27,7 @@ from .table import Table
 # In the library's order of preference.
 WEIGHTS = (safetensors_file.SINGLE, safetensors_file.INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _ANY_TASK = {"data": ".", "seed": 1, "criterion": "cross_entropy", "dataset_impl": None}
-_INSTEAD = "As it is, --to fairseq and --to safetensors take it."
+_INSTEAD = "The nearest exports are --to fairseq and --to safetensors."
 
 
 def read_pickled(path: str, entry: str) -> tuple[Checkpoint, None]:
@@ -91,19 +91,19 @@ def fit(job: Export) -> Table:
     """Gives `job` its weights and config.json, or says what transformers can't express."""
     layers = (stored := job.checkpoint.settings, _shown(job.checkpoint, stored))
     job.settings = {key: value for layer in layers for key, value in layer.items() if value is not None}
-    try:
-        table = index.table_for(job)
-        job.settings = table.completed(job)
-        config.check(table, job)
-        names.to_transformers(table, job)
-    except UpgradeError as error:
-        raise UpgradeError(*error.problems[:-1], f"{error.problems[-1]} {_INSTEAD}", path=error.path) from error
+    table = index.table_for(job)
+    job.settings = table.completed(job)
+    config.check(table, job)
+    names.to_transformers(table, job)
     tied = {"tie_word_embeddings": names.is_tied(table, job)} if table.embedding else {}
     job.documents[CONFIG] = {**config.to_config(table, job), **tied}
     return table
 
 
 def to_transformers(job: Export) -> None:
-    table = fit(job)
+    try:
+        table = fit(job)
+    except UpgradeError as error:
+        raise UpgradeError(*error.problems[:-1], f"{error.problems[-1]} {_INSTEAD}", path=error.path) from error
     table.add_files(job)
     job.report.notes.append(f"For transformers it is a {table.model}.")

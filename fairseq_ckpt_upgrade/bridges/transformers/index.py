@@ -7,7 +7,7 @@ from collections.abc import Collection
 from ...catalog.sizes import Settings
 from ...catalog.structure import Structure
 from ...errors import UpgradeError
-from . import bart, classifiers, fsmt, language_models, nllb_moe, roberta
+from . import bart, classifiers, ctc, fsmt, language_models, nllb_moe, roberta, speech_to_text, wav2vec2
 from .config import misfits
 from .jobs import Export
 from .table import Table
@@ -27,6 +27,12 @@ TABLES: list[Table] = [
     roberta.Roberta(),
     language_models.Xglm(),
     language_models.Opt(),
+    ctc.Wav2Vec2(),
+    wav2vec2.Pretraining(),
+    wav2vec2.Wav2Vec2(),
+    ctc.Hubert(),
+    wav2vec2.Hubert(),
+    speech_to_text.Speech2Text(),
 ]
 
 

@@ -15,6 +15,8 @@ from ...storage.atomic import Part
 from ...tensors.lazy import Weights
 
 CONFIG, GENERATION, PREPROCESSOR = "config.json", "generation_config.json", "preprocessor_config.json"
+# Where our record keeps what the YAML file of an imported model's task would say.
+DATA_CONFIG = "data_config"
 
 
 @dataclass
@@ -37,6 +39,10 @@ class Import:
         path = os.path.join(self.folder, name)
         self.checkpoint.companions.append(path)
         return read_json(path) if os.path.exists(path) else {}
+
+    def feature_extractor(self) -> dict[str, Any]:
+        """Release 5 saves it inside the processor's file."""
+        return dict(self.document("processor_config.json").get("feature_extractor") or self.document(PREPROCESSOR))
 
 
 @dataclass

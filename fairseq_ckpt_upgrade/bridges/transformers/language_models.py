@@ -67,9 +67,8 @@ class Xglm(Table):
     def obstacles(self, job: Export) -> list[str]:
         beyond = beyond_fairseq(job.settings) if str(job.settings.get("arch")).startswith("metaseq") else {}
         problems = [f"transformers' {self.kind} can't express {flag(key)} {value}." for key, value in beyond.items()]
-        return problems + ["transformers has no language model with fairseq's experts (--moe-freq)."] * has_experts(
-            job.checkpoint.weights
-        )
+        experts = has_experts(job.checkpoint.weights)
+        return problems + ["transformers has no language model with fairseq's experts (--moe-freq)."] * experts
 
     def config_of(self, job: Export) -> dict[str, Any]:
         return {"scale_embedding": not job.settings.get("no_scale_embedding"), "bos_token_id": _first_id(job.settings)}

@@ -103,6 +103,6 @@ class NllbMoe(M2M100):
             )
         if not _library_is_right():
             job.report.warnings.append(
-                "transformers 5 sends tokens to the wrong experts (NllbMoeExperts.forward, in 5.0.0 and 5.27.1), so its "
+                "transformers 5 sends tokens to the wrong experts (NllbMoeExperts.forward, as of 5.27.1), so its "
                 "outputs are wrong for any such model. Run this folder with transformers 4.57."
             )

@@ -64,9 +64,7 @@ def _are_words(job: Export, tokens: Sequence[str]) -> bool:
 
 
 def _tell_of_moses(job: Export, tokens: Sequence[str]) -> None:
-    job.report.notes.append(
-        "The tokenizer splits text by Moses' rules, as fairseq's --tokenizer moses. It needs sacremoses."
-    )
+    job.report.notes.append("The tokenizer splits text as fairseq's --tokenizer moses does, and needs sacremoses.")
     signs = [
         f"--{key.replace('_', '-')}" for key in ("moses_no_escape", "moses_no_dash_splits") if job.settings.get(key)
     ]
@@ -104,9 +102,7 @@ def add_for_translation(job: Export, languages: Sequence[str]) -> None:
         return
     if job.bpe_codes and (codes := Codes(job.bpe_codes)).of_bytes and not any(t.endswith(GOES_ON) for t in source):
         if source != target:
-            refuse_option(
-                job, "bpe_codes", "it is GPT-2's kind, whose tokenizer has one dictionary, and the model two."
-            )
+            refuse_option(job, "bpe_codes", "its tokenizer, GPT-2's, has one dictionary, and the model two.")
         add_for_one_side(job, "source", ["A", "</s>"])
         return
     if job.bpe_codes:
@@ -197,5 +193,5 @@ def add_for_sentences(job: Export) -> None:
     """As the stored task frames one sentence and a pair, or else as RoBERTa's pretraining does."""
     framed = job.settings.get("task") in ("sentence_prediction", "sentence_ranking")
     ids = [job.settings.get(key) for key in ("init_token", "separator_token")] if framed else [0, 2]
-    first, between = ([SPECIALS[each]] if each in range(len(SPECIALS)) else [] for each in ids)
+    first, between = ([] if each is None else SPECIALS[each : each + 1] for each in ids)
     add_for_one_side(job, "source", [*first, "A", "</s>"], [*first, "A", "</s>", *between, "B", "</s>"])

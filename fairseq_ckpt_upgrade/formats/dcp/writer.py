@@ -29,6 +29,8 @@ _FILE_BYTES = 64 << 20
 _TORCH_OPTIMIZERS = {"adam": "AdamW", "adamax": "Adamax", "adagrad": "Adagrad", "adadelta": "Adadelta", "sgd": "SGD"}
 # torch's documentation uses both.
 _OPTIMIZER_KEYS = ("optimizer", "optim")
+# Each has an entry for every setting of its group, and readers bound the size of the index.
+_MOST_FLATTENED = 2000
 
 
 def _group(checkpoint: Checkpoint, state: OptimizerState) -> dict[str, Any]:
@@ -79,8 +81,13 @@ class Contents:
             for key in entries.get(name, ()):
                 self.aliases[first, "state", alias, key] = (first, "state", name, key)
         names = list(entries) or [name for name in checkpoint.weights if name not in checkpoint.ties]
-        for key, value in {**_group(checkpoint, state), "params": names}.items():
+        group = _group(checkpoint, state)
+        for key, value in {**group, "params": names}.items():
             self.values[first, "param_groups", 0, key] = value
+        # A list of names fits only a model that has the same one first. torch's flattened form has no such list.
+        aliases = [alias for alias, name in checkpoint.ties.items() if name in names]
+        for name in [*names, *aliases] if aliases and len(names) <= _MOST_FLATTENED else ():
+            self.aliases.update({(first, f"param_groups.{name}.{k}"): (first, "param_groups", 0, k) for k in group})
         for path in [path for path in (*self.values, *self.aliases) if path[0] == first]:
             self.aliases[(second, *path[1:])] = self.aliases.get(path, path)
         self.values[f"{RECORD_KEY}_extras",] = state.extras

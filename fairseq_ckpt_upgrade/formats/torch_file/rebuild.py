@@ -104,6 +104,11 @@ class _Rebuilder:
             arguments = ((*(arguments[0] if arguments else ()), *item.appended), *(arguments[1:] or [None]))
         return Constructed(path, self.value(arguments, depth))
 
+    def _namespace(self, state: Any, depth: int) -> Namespace:
+        namespace = Namespace()
+        vars(namespace).update({str(key): inner for key, inner in self.value(state, depth).items()})
+        return namespace
+
     def _instance(self, item: Instance, depth: int) -> Any:
         path, arguments, state = item.path, item.arguments, item.state
         if path.startswith(("torch._utils._rebuild", "torch._tensor._rebuild")):
@@ -113,13 +118,13 @@ class _Rebuilder:
             ordered = OrderedDict([*pairs, *self.value(item.items, depth).items()])
             if isinstance(state, dict) and "_metadata" in state:
                 vars(ordered)["_metadata"] = self.value(state["_metadata"], depth)
+            elif isinstance(state, dict) and state.keys() & ordered.keys():  # a Namespace, as --plain writes it
+                return self._namespace(state, depth)
             return ordered
         if path == "collections.defaultdict":
             return self.value(item.items, depth)
         if path == "argparse.Namespace":
-            namespace = Namespace()
-            vars(namespace).update({str(key): inner for key, inner in self.value(state or {}, depth).items()})
-            return namespace
+            return self._namespace(state or {}, depth)
         if path == "torch.Size":
             return Size(self.value(arguments[0], depth))
         if path == "builtins.set":

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ...checkpoint.value import Checkpoint, learned
@@ -16,18 +17,18 @@ from ...opening import read_checkpoint
 from ...parts.find import whole_name
 from ...plan.make import Plan
 from ...report import few, fold
-from ...storage.atomic import Destination
 from ...storage.inputs import digest_of
 from ...tensors.derived import mean
 from ...tensors.dtypes import is_float
 from ...tensors.lazy import Weights
 from ...vocabulary.row_map import RowMap
 from ..alignment import plan_beside, row_maps
+from ..beside import Beside
 from ..conversion import change_dtype, record
 from ..job import Job
 from ..output import Output
 from ..stored_settings import repair_settings
-from .upgrade import inputs_of, one_file
+from .upgrade import destination_for, inputs_of, one_file
 
 _SAVE = re.compile(r"checkpoint(\d+|_\d+_\d+|_last)\.pt")
 
@@ -130,6 +131,10 @@ def average(sources: Sequence[Checkpoint], output: str, job: Job) -> Output:
     report.notes.append(f"Settings and trainer state are those of {result.path}. The others' were dropped.")
     report.reset += ["EMA weights"] * any(source.ema for source in sources)
     report.reset += ["optimizer state"] * any(source.optimizer is not None for source in sources)
+    beside = Beside(Path(output).parent)
+    if job.plain:
+        beside.add_data(plan)
+        beside.tell(plan)
     parts_to_write, nbytes = one_file(plan, dataclasses.replace(job, weights_only=True), os.path.basename(output))
-    destination = Destination.of_file(output, job.force, inputs_of(sources, plans, job))
-    return Output(destination, report, sources, parts_to_write, nbytes)
+    destination = destination_for(output, job, inputs_of(sources, plans, job), beside)
+    return Output(destination, report, sources, [*parts_to_write, *beside.parts], nbytes)

@@ -27,6 +27,7 @@ from ..conversion import change_settings, changes_rows, convert
 from ..job import Job
 from ..new_vocabulary import with_appended
 from ..output import Output, text_part
+from ..plain import label_parts
 from ..portable import MODEL, configured_parts, dictionary_parts, language_part, portable_settings, require_words
 from .upgrade import inputs_of, one_file
 
@@ -52,6 +53,7 @@ def _folder(
     with blaming(source.path):
         configuration, copied = configured_parts(plan)
         texts = {**dictionary_parts(plan, counts), **language_part(plan), **configuration}
+        texts.update(label_parts(plan) if job.plain else {})
     changes = {key: value for key, value in portable_settings(plan).items() if plan.result.settings.get(key) != value}
     change_settings(plan, changes)
     plan.result.trainer_state.pop(JOINED_KEY, None)  # its settings name the training machine's paths

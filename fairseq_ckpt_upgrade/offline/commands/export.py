@@ -15,7 +15,7 @@ from ...bridges.transformers.jobs import CONFIG, GENERATION, Export
 from ...bridges.transformers.tokenizer_files import TOKENIZER_CONFIG
 from ...catalog.duplicates import copied_from, with_duplicates
 from ...checkpoint.scales import is_scaled
-from ...checkpoint.value import Checkpoint, OptimizerState, UnnamedState
+from ...checkpoint.value import Checkpoint, OptimizerState
 from ...errors import UpgradeError, import_extra
 from ...formats import safetensors_file
 from ...formats.dcp.reader import METADATA
@@ -28,6 +28,7 @@ from ..conversion import convert
 from ..job import Job
 from ..output import Output
 from ..portable import require_words
+from ..ways_out import check_optimizer
 from .corpus import export_fairseq
 from .upgrade import inputs_of
 
@@ -45,8 +46,7 @@ def _dcp(plan: Plan, job: Job) -> _Files:
     from ...formats.dcp.writer import Contents
 
     result, state = plan.result, plan.result.optimizer
-    if isinstance(state, UnnamedState):
-        raise UpgradeError(f"its optimizer state has no names: {state.reason} Pass --weights-only.")
+    check_optimizer(result)
     if job.command:  # the installed fairseq's model asks for its duplicates
         result.weights = with_duplicates(result.weights, plan.model_names, {})
     elif isinstance(state, OptimizerState):
@@ -91,8 +91,10 @@ def _check_tokenizer(form: str, sentencepiece_model: str | None, bpe_codes: str 
     named = [path for path in (sentencepiece_model, bpe_codes) if path is not None]
     if len(named) > 1:
         raise UpgradeError("a model has one tokenizer. Pass either --sentencepiece-model or --bpe-codes.")
-    if named and form not in ("transformers", "fairseq"):
-        raise UpgradeError(f"--to {form} has no tokenizer. Leave it out.", path=named[0])
+    if named and form not in ("transformers", "fairseq" if bpe_codes is None else ""):
+        raise UpgradeError(
+            f"--to {form} has no tokenizer{' of this kind' * (form == 'fairseq')}. Leave it out.", path=named[0]
+        )
     if named and not os.path.isfile(named[0]):
         raise UpgradeError("no such file. Check the path.", path=named[0])
     return named
@@ -102,6 +104,8 @@ def export(
     path: str, output: str, job: Job, form: str, sentencepiece_model: str | None, bpe_codes: str | None = None
 ) -> Output:
     read = _check_tokenizer(form, sentencepiece_model, bpe_codes)
+    if job.plain and form != "fairseq":
+        raise UpgradeError(f"--plain is for fairseq's own files, and --to {form} writes none. Leave it out.")
     if form == "fairseq":
         return export_fairseq(path, output, job, sentencepiece_model)
     source = read_checkpoint(path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import os
 from typing import Any
 
@@ -30,19 +31,21 @@ from ...tensors.lazy import Weights
 from ...vocabulary.evidence import find_symbols
 from ..job import Job
 from ..stored_settings import PRETRAINED_FLAG
+from ..ways_out import ways_out
 
 FORMAT_VERSION = 1
 
 
 def _vocabularies(
     checkpoint: Checkpoint, weights: Weights, options: Options
-) -> tuple[list[dict[str, Any]], Vocabulary | None]:
+) -> tuple[list[dict[str, Any]], dict[str, Vocabulary]]:
     found: dict[object, dict[str, Any]] = {}
-    last = None
+    by_side: dict[str, Vocabulary] = {}
     for side, names in Structure(weights).by_side(weights).items():
         key = checkpoint.ties.get(names[0], names[0])
         if key in found:
             found[key]["sides"].append(side)
+            by_side.update({side: by_side[first] for first in found[key]["sides"][:1] if first in by_side})
             continue
         rows = weights[names[0]].shape[0]
         found[key] = {"sides": [side], "rows": rows, "words": None, "languages": None, "tail": None}
@@ -53,11 +56,10 @@ def _vocabularies(
                 raise
             found[key]["evidence"] = list(error.problems)
             continue
-        symbols = known.vocabulary
-        last = last if side == LABELS else symbols
+        symbols = by_side[side] = known.vocabulary
         found[key].update(words=symbols.word_count, languages=list(symbols.codes), tail=list(symbols.tail))
         found[key]["evidence"] = known.evidence + known.warnings
-    return list(found.values()), last
+    return list(found.values()), by_side
 
 
 def _optimizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
@@ -102,23 +104,27 @@ def _describe(checkpoint: Checkpoint, job: Job, model_only: bool, incomplete: st
     settings, provenance = checkpoint.settings, checkpoint.provenance
     experts = NOT_IN_THIS_FAIRSEQ if has_experts(checkpoint.weights) else None
     obstacles = [*filter(None, [incomplete, experts]), *unsafe_settings(checkpoint.trainer_state)]
+    anywhere = [*filter(None, [incomplete])]
     try:
         weights, rules = apply_built_in(checkpoint.weights, Context(settings))
     except UpgradeError as error:
         weights, rules = checkpoint.weights, {}
         obstacles += error.problems
+        anywhere += error.problems
     tensors = learned(weights)
     stored = {alias: name for alias, name in checkpoint.ties.items() if alias in tensors and name in tensors}
     ties = regrouped(stored, shared_storage(tensors))
     dtypes: collections.Counter[str] = collections.Counter()
     for name, tensor in tensors.items():
         dtypes[tensor.dtype] += 0 if name in ties else tensor.numel
-    vocabularies, vocabulary = _vocabularies(checkpoint, weights, job.options)
+    vocabularies, by_side = _vocabularies(checkpoint, weights, job.options)
+    vocabulary = next((known for side, known in reversed(by_side.items()) if side != LABELS), None)
     repair, structure = Repair(checkpoint, pretrained=job.pretrained).run(), Structure(weights)
     obstacles += repair.lacking_pretrained(PRETRAINED_FLAG) + repair.obstacles
     unknown, own = flags.why_unknown(structure, settings) if weights else None, structure.unexplained()
     warnings = [f"Add the flags of your own that build {fold(own, 2)}."] if own and not unknown else []
     needed = _flags(checkpoint, repair, weights, ties, vocabulary, model_only) if weights and not unknown else None
+    upgraded = dataclasses.replace(repair.checkpoint, weights=weights, ties=ties)
     return {
         "format_version": FORMAT_VERSION,
         "path": checkpoint.path,
@@ -143,6 +149,7 @@ def _describe(checkpoint: Checkpoint, job: Job, model_only: bool, incomplete: st
         "flags": needed,
         "flags_unknown": unknown,
         "obstacles": obstacles,
+        "exports": ways_out(upgraded, by_side, anywhere, repair.lacking_pretrained(PRETRAINED_FLAG)),
         "warnings": checkpoint.warnings + warnings,
     }
 

@@ -15,18 +15,18 @@ from ...checkpoint.value import Checkpoint, OptimizerState, UnnamedState
 from ...errors import UpgradeError
 from ...formats.fairseq_file.shards import set_name, shard_path
 from ...formats.fairseq_file.writer import shard_files, single_file
-from ...formats.torch_file.writer import TorchArchive
 from ...formats.torch_file.zip_writer import stamp_as_a_set
 from ...opening import read_checkpoint
 from ...parts.find import whole_name
 from ...plan.make import Plan
 from ...storage import limits
 from ...storage.atomic import Advance, Destination, Part
+from ..beside import Beside
 from ..conversion import change_settings, convert
-from ..in_parts import files_in_parts, holds, padded_dictionaries, writes_parts
+from ..in_parts import files_in_parts, padded_dictionaries, writes_parts
 from ..job import Job
-from ..output import Output, text_part
-from ..portable import dictionary_parts
+from ..output import Output
+from ..plain import archive_of, drop_dictionaries
 
 
 def inputs_of(checkpoints: Sequence[Checkpoint], plans: Sequence[Plan], job: Job) -> list[str]:
@@ -76,9 +76,10 @@ def _tell_which_fairseq(plan: Plan, job: Job) -> bool:
 
 
 def one_file(plan: Plan, job: Job, name: str) -> tuple[list[Part], int]:
+    drop_dictionaries(plan, job)
     _count_position_for(plan, None)
     _tell_which_fairseq(plan, job)
-    archive = TorchArchive(single_file(plan.result))
+    archive = archive_of(single_file(plan.result), job)
     return [lambda folder, advance: archive.write(folder / name, advance)], archive.nbytes
 
 
@@ -103,9 +104,9 @@ def _shards(plan: Plan, source: Checkpoint, job: Job, name: str, count: int) -> 
     shard = shard_files(result, layout, count)
 
     def write(rank: int, folder: Path, advance: Advance) -> None:
-        TorchArchive(shard(rank)).write(folder / shard_path(name, rank), advance)
+        archive_of(shard(rank), job).write(folder / shard_path(name, rank), advance)
 
-    nbytes = TorchArchive(shard(0)).nbytes + (count - 1) * TorchArchive(shard(count - 1)).nbytes
+    nbytes = archive_of(shard(0), job).nbytes + (count - 1) * archive_of(shard(count - 1), job).nbytes
     return [functools.partial(write, rank) for rank in range(count)], nbytes
 
 
@@ -113,6 +114,7 @@ def _files(plan: Plan, source: Checkpoint, job: Job, name: str) -> tuple[list[Pa
     """What writes them, their size and, if they are a set, their names."""
     if (job.world_size or 1) * (job.model_parallel_size or 1) > limits.WORLD_SIZE:
         raise UpgradeError(f"--world-size is at most {limits.WORLD_SIZE}, the ranks of all parts together.")
+    drop_dictionaries(plan, job)
     if writes_parts(plan, job):
         _count_position_for(plan, job.world_size)
         files, nbytes = files_in_parts(plan, job, name)
@@ -140,6 +142,12 @@ def _destination(path: str, job: Job, inputs: list[str], beside: Sequence[str], 
     return Destination(path, Path(path).parent, key, replaces, job.force, inputs)
 
 
+def destination_for(path: str, job: Job, inputs: list[str], beside: Beside, key: str | None = None) -> Destination:
+    destination = _destination(path, job, [*inputs, *beside.kept], beside.names, key)
+    destination.nested = [each for each in beside.names if "/" in each]
+    return destination
+
+
 def _namesake_warnings(output: str, key: str | None) -> list[str]:
     """A single file and a set can have one name, and writing one never removes the other."""
     if key and os.path.isfile(output):
@@ -155,30 +163,21 @@ def _namesake_warnings(output: str, key: str | None) -> list[str]:
 def upgrade(path: str, output: str, job: Job) -> Output:
     source = read_checkpoint(path)
     plan, name = convert(source, job), os.path.basename(output)
-    texts: dict[tuple[str, ...], str] = {}
+    beside = Beside(Path(output).parent)
     if job.to_langs and (vocabulary := plan.vocabularies.get("target")):
-        texts[f"{Path(name).stem}.langs.txt",] = "".join(f"{code}\n" for code in without_blocks(vocabulary.codes))
-    if source.form == "transformers" and not (job.to_dict or job.command):  # its dictionary exists nowhere else
-        if plan.vocabularies and all(known.words for known in plan.vocabularies.values()):
-            texts.update(dictionary_parts(plan))
-        else:
-            plan.report.warnings.append(
-                "It has no tokenizer.json or vocab.json, so no dictionary was written. Download one of them."
-            )
-    texts.update({} if job.to_dict or job.command else padded_dictionaries(plan, output))
-    folder = Path(output).parent
-    # Two conversions of one model share their dictionary, which then stays as an input does.
-    kept = {name: str(folder / name) for names, text in texts.items() for name in names if holds(folder / name, text)}
-    texts = {new: text for names, text in texts.items() if (new := tuple(n for n in names if n not in kept))}
-    beside = [each for names in texts for each in names]
-    if beside:
-        plan.report.notes.append(f"Written beside it: {', '.join(beside)}.")
+        languages = "".join(f"{code}\n" for code in without_blocks(vocabulary.codes))
+        beside.add({(f"{Path(name).stem}.langs.txt",): languages})
+    has_own = job.to_dict or job.command
+    if padded := {} if has_own else padded_dictionaries(plan, output):
+        beside.add(padded)
+    elif job.plain or (source.form == "transformers" and not has_own):
+        beside.add_data(plan)
+    beside.tell(plan)
     parts, nbytes, members = _files(plan, source, job, name)
     key = members[0] if members else None
-    destination = _destination(output, job, [*inputs_of([source], [plan], job), *kept.values()], beside, key)
-    destination.nested = [each for each in beside if "/" in each]
+    destination = destination_for(output, job, inputs_of([source], [plan], job), beside, key)
     plan.report.warnings += _namesake_warnings(output, key)
-    result = Output(destination, plan.report, [source], [*parts, *(text_part(*item) for item in texts.items())], nbytes)
+    result = Output(destination, plan.report, [source], [*parts, *beside.parts], nbytes)
     if members:
         result.finish = lambda staging: stamp_as_a_set([staging / member for member in members])
         result.form = f"{len(members)} {'shards' if key == shard_path(name, 0) else 'files'}"

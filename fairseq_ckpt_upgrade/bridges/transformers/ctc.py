@@ -1,0 +1,132 @@
+"""wav2vec 2.0 and HuBERT, finetuned with CTC. Its blank is `<s>` in fairseq, and the padding in transformers."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from typing import Any
+
+from ...catalog.families import wav2vec
+from ...catalog.sizes import Settings, Shapes
+from ...checkpoint.settings import as_envelope, read_settings, with_settings
+from ...checkpoint.symbols import SPECIALS, Vocabulary
+from ...errors import UpgradeError
+from ...tensors.lazy import LazyTensor, concatenate
+from . import symbols, wav2vec2
+from .jobs import PREPROCESSOR, Export, Import
+from .table import modules
+from .tokenizer_files import has_symbols, name_class, rows_of
+
+(_NESTED,) = wav2vec.CTC.nested
+_OUTPUT, _BOUNDARY = "w2v_encoder.proj", "|"
+_THEIR_SPECIALS = ("<pad>", "<s>", "</s>", "<unk>")
+# The score of a row that the model must never choose. Half precision holds it.
+_NEVER = -1e4
+
+
+def _token(job: Import, role: str, usual: str) -> str:
+    token = job.document("tokenizer_config.json").get(role) or job.document("special_tokens_map.json").get(role)
+    return str(token.get("content") if isinstance(token, dict) else token or usual)
+
+
+def _order(job: Import, count: int) -> list[int | None]:
+    """Their row for each of ours. A vocabulary that was made in transformers may lack specials, or have them last."""
+    blank, rows = job.config.get("pad_token_id", 0), {t: n for n, t in symbols.tokens_of(job, "target").items()}
+    if blank not in range(count) or (blank and not rows):
+        raise UpgradeError(f"its blank is row {blank}, and nothing names that row. Download its vocab.json.")
+    if not rows:
+        return list(range(count))
+    first = [blank]
+    for role, usual in zip(("bos_token", "eos_token", "unk_token"), _THEIR_SPECIALS[1:]):
+        row = rows.get(_token(job, role, usual))
+        spare = rows.get("<pad>") if role == "bos_token" and row == blank else row  # fairseq's own order
+        first.append(spare if spare in range(count) and spare not in first else None)
+    return [*first, *(row for row in range(count) if row not in first)]
+
+
+class Wav2Vec2(wav2vec2.Wav2Vec2):
+    model, mark, family, architecture = "Wav2Vec2ForCTC", "lm_head.weight", wav2vec.CTC, "wav2vec_ctc"
+    matrices, inside, is_base = {"target": f"{_OUTPUT}.weight"}, _NESTED.prefix, False
+    spare: tuple[str, ...] = ()
+    never = {**wav2vec2.Wav2Vec2.never, "blank_weight": 0}
+    # The settings of the finetuning run, and of the pretraining one, that no folder states.
+    finetuning: Settings = {"task": "audio_finetuning", "labels": "ltr"}
+    pretraining: Settings = {"arch": "wav2vec2", "task": "audio_pretraining"}
+
+    def pairs(self, settings: Settings) -> dict[str, str]:
+        return {**super().pairs(settings), **modules({_OUTPUT: "lm_head"})}
+
+    def on_import(self, job: Import) -> None:
+        weight, bias = (job.weights[f"{_OUTPUT}.{leaf}"] for leaf in ("weight", "bias"))
+        if job.record is None and (order := _order(job, bias.numel)) != list(range(bias.numel)):
+            unused = (LazyTensor.zeros(weight.dtype, (1, *weight.shape[1:])), LazyTensor.of_number(_NEVER, bias.dtype))
+            for leaf, old, filler in zip(("weight", "bias"), (weight, bias), unused):
+                rows = [filler if row is None else old.rows(row, row + 1) for row in order]
+                job.weights[f"{_OUTPUT}.{leaf}"] = concatenate(rows, (len(order), *old.shape[1:]))
+            job.checkpoint.notes.append("Its rows were put in fairseq's order: the blank, three specials, the letters.")
+
+    def spare_shapes(self, job: Import) -> Shapes:
+        return {}
+
+    def vocabularies_of(self, job: Import) -> dict[str, Vocabulary]:
+        if not (tokens := symbols.tokens_of(job, "target")):
+            return {}
+        order = _order(job, job.config["vocab_size"])[len(SPECIALS) :]
+        boundary = _token(job, "word_delimiter_token", _BOUNDARY)
+        letters = (tokens.get(row, f"madeupword{row}") for row in order if row is not None)
+        words = (*SPECIALS, *(_BOUNDARY if letter == boundary else letter for letter in letters))
+        return {"target": Vocabulary(len(words), words)}
+
+    def task_of(self, job: Import, vocabulary: Vocabulary | None) -> dict[str, Any]:
+        held = Namespace(**{**job.settings, "data": ".", **self.pretraining})
+        passed = {outer: job.settings[inner] for outer, inner in _NESTED.passed if inner in job.settings}
+        own = {"criterion": "ctc", "apply_mask": job.config.get("apply_spec_augment", True), _NESTED.path: ""}
+        return {**passed, **own, **self.finetuning, _NESTED.settings: held}
+
+    def restated(self, job: Import, trainer_state: dict[str, Any]) -> dict[str, Any]:
+        held = super().restated(job, as_envelope(read_settings(trainer_state).get(_NESTED.settings)))
+        changes = {key: job.settings[key] for key in (*_NESTED.shared, "sample_rate")}
+        return with_settings(trainer_state, {**changes, _NESTED.settings: held.get("args") or held["cfg"]})
+
+    def serves(self, job: Export) -> bool:
+        return super().serves(job) and self.inside + wav2vec.CLUSTERS not in job.checkpoint.weights
+
+    def stored_settings(self, job: Export) -> Settings:
+        outer = job.checkpoint.settings
+        if not isinstance(held := outer.get(_NESTED.settings), (dict, Namespace)):
+            raise UpgradeError(
+                f"it holds no {_NESTED.settings}, the settings of the pretrained model inside it. Name the file that "
+                "it was finetuned from: pass --pretrained FILE."
+            )
+        own = [*_NESTED.passed, *((key, key) for key in (*_NESTED.shared, "sample_rate", "final_dropout"))]
+        passed = {inner: outer[key] for key, inner in own if outer.get(key) is not None}
+        return {
+            **read_settings(as_envelope(held)),
+            **passed,
+            **{k: outer.get(k) for k in ("blank_weight", "apply_mask")},
+        }
+
+    def config_of(self, job: Export) -> dict[str, Any]:
+        ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+        return {"apply_spec_augment": bool(job.settings.get("apply_mask")), **super().config_of(job), **ids}
+
+    def add_files(self, job: Export) -> None:
+        super().add_files(job)
+        if has_symbols(job, "target"):
+            letters = job.tokens("target")[len(SPECIALS) :]
+            job.documents["vocab.json"] = rows_of([*_THEIR_SPECIALS, *letters])
+            job.documents[PREPROCESSOR]["processor_class"] = "Wav2Vec2Processor"
+            if _BOUNDARY in letters or all(len(letter) == 1 for letter in letters):
+                name_class(job, "Wav2Vec2CTCTokenizer", word_delimiter_token=_BOUNDARY)
+            else:  # it puts a space between any two
+                name_class(job, "Wav2Vec2PhonemeCTCTokenizer", do_phonemize=False)
+
+
+class Hubert(Wav2Vec2):
+    kind, model, architecture, base = "hubert", "HubertForCTC", "hubert_ctc", "hubert."
+    fixed, unsupported = wav2vec2.Hubert.fixed, wav2vec2.Hubert.unsupported
+    spare = (_NESTED.prefix + wav2vec.CLUSTERS,)
+    finetuning = {"task": "hubert_pretraining", "labels": ["ltr"], "fine_tuning": True, "single_target": True}
+    pretraining = {"arch": "hubert", "task": "hubert_pretraining", "labels": ["km"], "label_rate": 50}
+
+    def serves(self, job: Export) -> bool:
+        return not super().serves(job)
