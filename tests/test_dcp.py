@@ -9,6 +9,7 @@ from support import legacy, meshes, training
 from support.commands import refusal, tool
 from support.legacy import CC25, SHARDED, command, logit_gap, model
 from support.processes import Refused, run
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 NAME = "mbart_like"
 
@@ -90,6 +91,18 @@ def test_a_tied_weights_state_loads_under_any_name(job):
         torch.equal(entry["exp_avg"], old["state"][old["param_groups"][0]["params"][0]]["exp_avg"])
         for entry in state.values()
     )
+
+
+def test_a_model_that_has_another_name_of_the_tie_first_takes_the_flattened_form(job):
+    built = meshes.Mbart()
+    built._modules = dict(reversed(built._modules.items()))
+    optimizer, options = torch.optim.AdamW(built.parameters()), StateDictOptions(flatten_optimizer_state_dict=True)
+    state = dict(zip(("model", "optimizer"), get_state_dict(built, optimizer, options=options)))
+    assert "state.decoder.embed_tokens.weight.exp_avg" in state["optimizer"]
+    torch.distributed.checkpoint.load(state, checkpoint_id=str(job[0] / "export"))
+    set_state_dict(built, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    meshes.step(built, optimizer)
+    assert logit_gap(meshes.results(built)["logits"], NAME, "next_step") < 1e-3
 
 
 def test_load_into_a_meta_model_with_a_new_block(tmp_path):

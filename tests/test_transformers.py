@@ -243,8 +243,9 @@ def test_the_plugin_finetunes_from_a_folder(tmp_path):
     ("name", "settings", "cause"),
     [
         ("transformer_062_prenorm_adam", {}, "--share-all-embeddings"),
-        ("transformer_lm_080", {}, "neither RoBERTa nor"),
-        ("transformer_0102_adam", {}, "needs encoder.layer_norm.weight"),
+        ("transformer_090_untied_adam", {}, "without --encoder-learned-pos"),
+        ("transformer_lm_080", {"no_token_positional_embeddings": True}, "--no-token-positional-embeddings"),
+        ("transformer_0102_adam", {"activation_fn": "tanh"}, "--activation-fn tanh"),
         ("bart_090", {"activation_fn": "linear"}, "--activation-fn linear"),
         ("bart_090", {"decoder_normalize_before": True}, "--decoder-normalize-before"),
     ],

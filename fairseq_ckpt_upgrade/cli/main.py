@@ -98,9 +98,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ..offline.job import Job, import_user_dir
 
     given = vars(arguments)
-    keys = ("force", "dtype", "weights_only", "world_size", "model_parallel_size", "to_dict", "to_langs", "user_dir")
-    keys += ("plain",)
-    job = Job(given_in(given), command=words[cut + 1 :], **{key: given[key] for key in keys if key in given})
+    keys = "force dtype weights_only plain world_size model_parallel_size to_dict to_langs user_dir"
+    job = Job(given_in(given), command=words[cut + 1 :], **{key: given[key] for key in keys.split() if key in given})
     job.pretrained, job.standalone = given.get("pretrained"), arguments.name == "upgrade"
     try:
         if given.get("user_dir"):

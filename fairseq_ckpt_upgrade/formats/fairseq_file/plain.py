@@ -20,8 +20,9 @@ _CONTAINERS = ("collections.Counter", "collections.deque", "builtins.frozenset")
 
 
 def _as_groups(args: Namespace) -> dict[str, Any]:
-    """As hydra stores them. fairseq takes a Namespace inside another for what it is only by its type."""
-    settings, groups = read_settings({"args": args}), {}
+    """As hydra stores them. fairseq tells a Namespace inside another only by its type."""
+    settings = read_settings({"args": args})
+    groups = {name: {k: settings.get(k, usual) for k, usual in held.items()} for name, held in _REFERRED_TO.items()}
     for group, key in _GROUPS.items():
         if (fields := fields_of(group, str(settings.get(key)))) is None:
             raise UpgradeError(
@@ -29,22 +30,23 @@ def _as_groups(args: Namespace) -> dict[str, Any]:
                 "as plain data. Leave out --plain, or use export --to safetensors."
             )
         held = {field: settings[field] for field in fields if settings.get(field) is not None}
-        held.update(
-            {
-                field: list(ast.literal_eval(held[field]))
-                for field in _TUPLES_AS_TEXT
-                if isinstance(held.get(field), str)
-            }
-        )
+        for field in (field for field in _TUPLES_AS_TEXT if isinstance(held.get(field), str)):
+            held[field] = list(ast.literal_eval(held[field]))
         groups[group] = {"_name": settings[key], **_with_nested_groups(held)}
-    referred = {
-        name: {key: settings.get(key, usual) for key, usual in held.items()} for name, held in _REFERRED_TO.items()
-    }
-    return {**groups, **referred}
+    return groups
 
 
-def _with_nested_groups(fields: dict[str, Any]) -> dict[str, Any]:
+def _with_nested_groups(group: Any) -> Any:
+    if not isinstance(fields := vars(group) if isinstance(group, Namespace) else group, dict):
+        return group
     return {key: _as_groups(value) if isinstance(value, Namespace) else value for key, value in fields.items()}
+
+
+def _command_line(cfg: dict[str, Any], whole: Namespace) -> Namespace:
+    """`whole` is a group that has all of its flags. The model's and the task's have today's values."""
+    own = {key for group in _GROUPS if isinstance(cfg.get(group), dict) for key in cfg[group]}
+    flags, settings = {*vars(whole), *_GROUPS.values()}, read_settings({"cfg": cfg})
+    return Namespace(**{k: v for k, v in settings.items() if k in flags or (k in own and not isinstance(v, dict))})
 
 
 def _plain_settings(content: dict[str, Any]) -> dict[str, Any]:
@@ -53,17 +55,8 @@ def _plain_settings(content: dict[str, Any]) -> dict[str, Any]:
     if args is None and isinstance(cfg, dict):
         whole = next((cfg[group] for group in _GROUPS if isinstance(cfg.get(group), Namespace)), None)
         if whole is None:
-            groups = {name: vars(group) if isinstance(group, Namespace) else group for name, group in cfg.items()}
-            return {"cfg": {n: _with_nested_groups(g) if isinstance(g, dict) else g for n, g in groups.items()}}
-        flat = read_settings(content)
-        own = {key for group in _GROUPS if isinstance(cfg.get(group), dict) for key in cfg[group]}
-        args = Namespace(
-            **{
-                k: v
-                for k, v in flat.items()
-                if k in (*vars(whole), *_GROUPS.values()) or (k in own and not isinstance(v, dict))
-            }
-        )
+            return {"cfg": {name: _with_nested_groups(group) for name, group in cfg.items()}}
+        args = _command_line(cfg, whole)
     if not isinstance(args, Namespace):
         return {}
     if any(isinstance(value, Namespace) for value in vars(args).values()):

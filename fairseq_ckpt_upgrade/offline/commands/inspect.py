@@ -45,7 +45,8 @@ def _vocabularies(
         key = checkpoint.ties.get(names[0], names[0])
         if key in found:
             found[key]["sides"].append(side)
-            by_side.update({side: by_side[first] for first in found[key]["sides"][:1] if first in by_side})
+            if (first := found[key]["sides"][0]) in by_side:
+                by_side[side] = by_side[first]
             continue
         rows = weights[names[0]].shape[0]
         found[key] = {"sides": [side], "rows": rows, "words": None, "languages": None, "tail": None}
