@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...catalog import tasks
-from ...catalog.families.transformer import NON_AUTOREGRESSIVE, OUTPUT, SOURCE, TARGET, TRANSFORMER
+from ...catalog.families.transformer import IN_PARALLEL, OUTPUT, SOURCE, TARGET, TRANSFORMER
 from ...catalog.family import pattern
 from ...catalog.languages import M2M_100
 from ...catalog.parts import has_experts
@@ -88,8 +88,8 @@ class Bart(Table):
         return {**pair, "task": tasks.MULTILINGUAL, "langs": codes, "lang_pairs": f"{source}-{target}", **placement}
 
     def serves(self, job: Export) -> bool:
-        at_once = pattern(*NON_AUTOREGRESSIVE).fullmatch(str(job.settings.get("arch")))
-        return not (at_once or has_experts(job.checkpoint.weights))
+        in_parallel = pattern(IN_PARALLEL).fullmatch(str(job.settings.get("arch")))
+        return not (in_parallel or has_experts(job.checkpoint.weights))
 
     def completed(self, job: Export) -> dict[str, Any]:
         arch, length = str(job.settings.get("arch")), job.settings.get("max_source_positions", 1024)

@@ -65,7 +65,7 @@ _REST: tuple[Size | Tie, ...] = (
     *stored("no_token_positional_embeddings no_cross_attention cross_self_attention", False),
     *stored("alignment_heads alignment_layer full_context_alignment scale_fc scale_attn scale_heads scale_resids"),
 )
-_IN_PARALLEL = "{{iterative_,}nonautoregressive,nacrf,cmlm,levenshtein,insertion}_transformer*"
+IN_PARALLEL = "{{iterative_,}nonautoregressive,nacrf,cmlm,levenshtein,insertion}_transformer*"
 
 TRANSFORMER = Family(
     "transformer",
@@ -75,7 +75,7 @@ TRANSFORMER = Family(
         "transformer",
         "transformer_{wmt,iwslt,vaswani,tiny,align,from}*",
         "{m,}bart_*",
-        _IN_PARALLEL,
+        IN_PARALLEL,
     ),
     rows=(Rows(SOURCE, "source"), *DECODER_ROWS),
     others=stack_tensors("{encoder,decoder}."),

@@ -14,7 +14,10 @@ from ...errors import UpgradeError
 
 _GROUPS = {"model": "arch", "task": "task"}
 # The settings of other groups that a model's and a task's refer to.
-_REFERRED_TO = {"common": {"seed": 1, "tpu": False, "fp16": False}, "distributed_training": {"ddp_backend": "no_c10d"}}
+_REFERRED_TO: dict[str, dict[str, Any]] = {
+    "common": {"seed": 1, "tpu": False, "fp16": False},
+    "distributed_training": {"ddp_backend": "no_c10d"},
+}
 _TUPLES_AS_TEXT = ("latent_temp",)
 _CONTAINERS = ("collections.Counter", "collections.deque", "builtins.frozenset")
 
