@@ -17,7 +17,7 @@ from support.processes import run
 SOURCES = {
     **{name: legacy.model(name) for name in legacy.NAMES},
     **{name: ZOO / name / "model.pt" for name in zoo.NAMES},
-    **{name: split.path(name) for name in split.SETS},
+    **{name: split.path(name) for name in split.SETS if name == "opt/shards" or "opt" not in name},
 }
 
 

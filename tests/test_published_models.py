@@ -1,5 +1,6 @@
 """The only real published weights that the tests can download."""
 
+import json
 import shlex
 import shutil
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 import torch
 import transformers
 from safetensors import safe_open
-from support import legacy, training
+from support import in_transformers, legacy, made_up, training, zoo
 from support.commands import tool
 from support.processes import run
 
@@ -39,12 +40,7 @@ def _under_fsdp(words, arrays):
 
 @pytest.mark.parametrize("name", ["facebook/bart-large-cnn", "FacebookAI/xlm-roberta-base"])
 def test_there_and_back(name, tmp_path):
-    try:
-        download = Path(
-            huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model"])
-        )
-    except OSError as error:
-        pytest.skip(f"{name} can't be downloaded: {error}")
+    download = downloaded(name)
     arrays, expected = run(_theirs, download, patches=None)
     ours = tmp_path / "ours"
     tool("upgrade", download, "-o", ours / "model.pt")
@@ -60,13 +56,7 @@ def test_there_and_back(name, tmp_path):
 
     pieces = ["--sentencepiece-model", download / "sentencepiece.bpe.model"] if "xlm" in name else []
     tool("export", ours / "model.pt", "-o", tmp_path / "again", "--to", "transformers", *pieces)
-    parts = [safe_open(path, "pt") for path in (tmp_path / "again").glob("*.safetensors")]
-    again, original = (
-        {key: part for part in parts for key in part.offset_keys()},
-        safe_open(download / "model.safetensors", "pt"),
-    )
-    assert sorted(again) == sorted(original.keys())
-    assert all(torch.equal(part.get_tensor(key), original.get_tensor(key)) for key, part in again.items())
+    assert_same_tensors(tmp_path / "again", download)
     if pieces:
         text = TEXT + " Ｚürich, 東京 <mask>"
         assert (
@@ -78,4 +68,85 @@ def test_there_and_back(name, tmp_path):
             )
             == 1
         )
+    shutil.rmtree(tmp_path)
+
+
+def downloaded(name):
+    try:
+        patterns = ["*.json", "*.safetensors", "*.txt", "*.model"]
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except OSError as error:
+        pytest.skip(f"{name} can't be downloaded: {error}")
+
+
+def assert_same_tensors(folder, download):
+    parts = [safe_open(path, "pt") for path in folder.glob("*.safetensors")]
+    again = {key: part for part in parts for key in part.offset_keys()}
+    original = safe_open(download / "model.safetensors", "pt")
+    assert sorted(again) == sorted(key for key in original.offset_keys() if not key.endswith(".version"))
+    assert all(torch.equal(part.get_tensor(key), original.get_tensor(key)) for key, part in again.items())
+
+
+def _in_transformers(folder, inputs):
+    return in_transformers.outputs(in_transformers.loaded(folder, strict=False), inputs)
+
+
+def _in_stock_fairseq(path, inputs):
+    return zoo.outputs(zoo.opened(path)[0], inputs)
+
+
+def _finetuned(words, audio):
+    job = training.Run(words).load()
+    with torch.no_grad():
+        before = job.trainer.get_model().eval()(source=audio, padding_mask=None)["encoder_out"]
+    symbols, start = job.task.target_dictionary.symbols, job.weights()
+    target = torch.tensor([[5, len(symbols) - 1, 4]])
+    sample = {"id": torch.arange(1), "net_input": {"source": audio, "padding_mask": None}, "target": target}
+    job.step({**sample, "target_lengths": torch.tensor([3]), "ntokens": 3})
+    end, name = job.weights(), "w2v_encoder.proj.weight"
+    return before, symbols, job.rank or not torch.equal(start[name][-1], end[name][-1])
+
+
+def test_wav2vec2_runs_and_finetunes_in_fairseq_and_returns(tmp_path):
+    download, ours = downloaded("facebook/wav2vec2-base-960h"), tmp_path / "ours" / "model.pt"
+    inputs = {"source": torch.randn(1, 8000, generator=torch.manual_seed(0))}
+    expected = run(_in_transformers, download, inputs, patches=None)["logits"]
+    tool("upgrade", download, "-o", ours)
+    assert (run(_in_stock_fairseq, ours, inputs, patches="stock")["logits"] - expected).abs().max() < 1e-3
+
+    letters = [*made_up.words_of(ours.parent / "dict.ltr.txt"), "É"]
+    data = made_up.write_dictionary(tmp_path / "data" / "dict.ltr.txt", letters).parent
+    words = [data, "--task", "audio_finetuning", "--labels", "ltr", "--normalize", "--criterion", "ctc"]
+    words += ["--arch", "wav2vec_ctc", "--w2v-path", ours, "--finetune-from-model", ours, *legacy.LAYOUTS["layers"]]
+    words += [*legacy.QUIET, "--batch-size", 1, "--optimizer", "adam", "--lr", "1e-5"]
+    before, symbols, learned = run(_finetuned, words, inputs["source"], ranks=2)
+    assert symbols[4:] == letters
+    assert (before[..., :-1] - expected).abs().max() < 1e-3
+    assert learned
+
+    tool("export", ours, "-o", tmp_path / "again", "--to", "transformers")
+    assert_same_tensors(tmp_path / "again", download)
+    for name in ("vocab.json", "preprocessor_config.json"):
+        first, again = (json.loads((folder / name).read_text()) for folder in (download, tmp_path / "again"))
+        assert first.items() <= again.items()
+    shutil.rmtree(tmp_path)
+
+
+def test_bart_gives_the_same_class_scores_on_both_sides(tmp_path):
+    download, ours = downloaded("facebook/bart-large-mnli"), tmp_path / "ours" / "model.pt"
+    texts = (TEXT, "It is a tall building.")
+    tokens = transformers.AutoTokenizer.from_pretrained(download)(*texts, return_tensors="pt").input_ids
+    inputs = {
+        "src_tokens": tokens,
+        "src_lengths": torch.tensor([tokens.shape[1]]),
+        "prev_output_tokens": tokens.roll(1, 1),
+    }
+    expected = run(_in_transformers, download, inputs, patches=None)["classes"]
+    tool("upgrade", download, "-o", ours)
+    assert (run(_in_stock_fairseq, ours, inputs, patches="stock")["classes"] - expected).abs().max() < 1e-3
+    assert made_up.words_of(ours.parent / "label" / "dict.txt")[expected.argmax()] == "entailment"
+    tool("export", ours, "-o", tmp_path / "again", "--to", "transformers", "--bpe-codes", download / "merges.txt")
+    assert_same_tensors(tmp_path / "again", download)
+    assert torch.equal(run(_in_transformers, tmp_path / "again", inputs, patches=None)["classes"], expected)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "again")(*texts).input_ids == tokens[0].tolist()
     shutil.rmtree(tmp_path)

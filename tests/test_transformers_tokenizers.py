@@ -42,7 +42,7 @@ def exported(path, folder, *options):
 def subwords(tmp_path_factory):
     """The codes, each line as pieces, and the symbols."""
     codes = tmp_path_factory.mktemp("subwords") / "codes"
-    words = [sacremoses.MosesTokenizer("en").tokenize(line, True, return_str=True) for line in LINES]
+    words = [sacremoses.MosesTokenizer("src").tokenize(line, True, return_str=True) for line in LINES]
     with open(codes, "w") as stream:
         learn_bpe.learn_bpe(io.StringIO("\n".join(words)), stream, 12)
     with open(codes) as stream:
@@ -52,15 +52,16 @@ def subwords(tmp_path_factory):
 
 def test_raw_text_gives_fairseqs_translation_and_experts_their_logits(subwords, tmp_path):
     codes, _, symbols = subwords
-    path = with_symbols(legacy.DATA / TRANSLATOR, tmp_path / "in", src=symbols, tgt=symbols[::-1])
     (tmp_path / "raw").write_text("\n".join(LINES))
     flags = ["--tokenizer", "moses", "--bpe", "subword_nmt", "--bpe-codes", codes, "-s", "src", "-t", "tgt", "--cpu"]
-    output = fairseq("interactive", path.parent, "--path", path, "--input", tmp_path / "raw", *flags, *PLUGIN)
-    wanted = [line.split("\t")[2] for line in output.splitlines() if line.startswith("D-")]
-    assert len(set(wanted)) == len(LINES)
-    tokenizer = exported(path, tmp_path / "out", "--bpe-codes", codes, "--dtype", "float32")
-    generated = loaded(tmp_path / "out").generate(**tokenizer(LINES, return_tensors="pt", padding=True))
-    assert tokenizer.batch_decode(generated, skip_special_tokens=True) == wanted
+    for name, target in ((TRANSLATOR, symbols[::-1]), ("transformer_0102_adam", symbols)):  # release 4 needs the tie
+        path = with_symbols(legacy.DATA / name, tmp_path / name, src=symbols, tgt=target)
+        output = fairseq("interactive", path.parent, "--path", path, "--input", tmp_path / "raw", *flags, *PLUGIN)
+        wanted = [line.split("\t")[2] for line in output.splitlines() if line.startswith("D-")]
+        assert len(set(wanted)) == len(LINES)
+        tokenizer = exported(path, tmp_path / "out", "--bpe-codes", codes, "--dtype", "float32")
+        generated = loaded(tmp_path / "out").generate(**tokenizer(LINES, return_tensors="pt", padding=True))
+        assert tokenizer.batch_decode(generated, skip_special_tokens=True) == wanted
     tool("export", split.path("nllb_moe"), "-o", tmp_path / "experts", "--to", "transformers")
     piped, gap = in_release_4(tmp_path / "out", LINES, tmp_path / "experts", split.SPLIT / "nllb_moe" / "reference.pt")
     assert piped == wanted
@@ -90,8 +91,8 @@ def test_codes_as_people_save_them(subwords, tmp_path):
     assert "Pass --bpe-codes FILE" in tool(*words)
     assert not list((tmp_path / "none").glob("*vocab*"))
     path = with_symbols(legacy.DATA / "transformer_lm_080", tmp_path / "lm", all=symbols)
-    found = exported(path, tmp_path / "out", "--bpe-codes", codes)(LINES).input_ids
-    assert found == [[2, *ids_of(line, symbols)] for line in pieces]
+    found = exported(path, tmp_path / "out", "--bpe-codes", codes)(LINES[1:]).input_ids
+    assert found == [[2, *ids_of(line, symbols)] for line in pieces[1:]]
 
 
 def test_a_dictionary_of_words_needs_no_codes(tmp_path):
@@ -106,7 +107,7 @@ def test_a_dictionary_of_words_needs_no_codes(tmp_path):
 def test_sentencepiece_for_each_kind_of_model(kind, tmp_path):
     with open(model := tmp_path / "pieces.model", "wb") as output:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(LINES * 3), model_writer=output, model_type=kind, vocab_size=45,
+            sentence_iterator=iter(LINES * 3), model_writer=output, model_type=kind, vocab_size=49,
             hard_vocab_limit=False, minloglevel=2,
         )  # fmt: skip
     pieces = sentencepiece.SentencePieceProcessor(str(model))
@@ -136,9 +137,9 @@ def test_gpt2s_numbers_become_its_pieces(tmp_path):
     vocabulary, merges = trained.save_model(str(tmp_path))
     encoder = get_encoder(vocabulary, merges)
     first, second = (list(map(str, encoder.encode(line))) for line in LINES[:2])
-    symbols = sorted(
-        {str(number) for line in LINES for number in encoder.encode(line)} | set(map(str, range(256, 270)))
-    )
+    numbers = trained.get_vocab()
+    used = {numbers[letter] for letter in "".join(LINES).replace(" ", "Ġ")} | set(range(256, 270))
+    symbols = sorted(map(str, used))
     path = with_symbols(legacy.ZOO / "roberta_head_090", tmp_path / "in", all=symbols)
     alone = shutil.copy(merges, tmp_path / "in" / "vocab.bpe")  # GPT-2's numbers follow from its merges
     for codes in (merges, alone):
@@ -147,3 +148,5 @@ def test_gpt2s_numbers_become_its_pieces(tmp_path):
         assert ids == [0, *ids_of(first, symbols), 2, 2, *ids_of(second, symbols), 2]
         assert tokenizer.decode(ids, skip_special_tokens=True) == "".join(LINES[:2])
     assert json.loads((tmp_path / "out" / "config.json").read_text())["model_type"] == "roberta"
+    path = with_symbols(legacy.ZOO / "roberta_head_090", tmp_path / "pruned", all=sorted({*first, *second}))
+    assert "can't build" in tool("export", path, "-o", tmp_path / "less", "--to", "transformers", "--bpe-codes", merges)

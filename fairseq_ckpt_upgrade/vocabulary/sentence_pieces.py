@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..checkpoint.symbols import SPECIALS
+from ..checkpoint.symbols import SPECIALS, is_filler
 from ..errors import UpgradeError, import_extra
 
 _WORD_START = "▁"
@@ -33,7 +33,7 @@ class SentencePieceModel:
     def check_against(self, words: Sequence[str]) -> set[str]:
         """The checkpoint's words that are its pieces."""
         known = set(words[len(SPECIALS) :]) & self.scores.keys()
-        if 2 * len(known) < len(words) - len(SPECIALS):
+        if 2 * len(known) < sum(not is_filler(word) for word in words) - len(SPECIALS):
             raise UpgradeError(
                 f"it has only {len(known)} of the checkpoint's {len(words)} words. Name the model that it was "
                 "trained with.",

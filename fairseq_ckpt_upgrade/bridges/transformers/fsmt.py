@@ -7,12 +7,13 @@ import math
 from typing import Any
 
 from ...catalog.conventions import POSITION_OFFSET
-from ...catalog.families.transformer import OUTPUT, SOURCE, TARGET
+from ...catalog.families.transformer import OUTPUT, SHARE_OUTPUT, SOURCE, TARGET
 from ...checkpoint.symbols import Vocabulary
 from ...tensors.lazy import Computed, LazyTensor
 from .bart import POSITIONS, Bart, built_in, language_pair
 from .generation import SEARCH, add_generation
 from .jobs import GENERATION, Export, Import
+from .table import installed_release
 
 # How far a stored table of sines may be from ours. Half precision rounds them.
 _ROUNDING = {"float32": 1e-3, "float64": 1e-3}
@@ -38,6 +39,7 @@ class Fsmt(Bart):
     always, learned, plain_tokenizer = built_in(False, False), False, ""
     defaults = {"scale_embedding": True, "tie_word_embeddings": False}
     embedding, may_untie = (f"model.{TARGET}", f"model.{SOURCE}", f"model.{OUTPUT}"), True
+    saved_copies = 3  # release 4 loads it only with all of them
 
     def before_import(self, job: Import) -> None:
         """Releases before 5 always tie the decoder's two matrices, and save one."""
@@ -72,3 +74,8 @@ class Fsmt(Bart):
         self.add_tokenizer(job, unasked=True)
         add_generation(job, **SEARCH)
         job.documents[GENERATION]["use_cache"] = True  # and without it, generate does that
+        if not SHARE_OUTPUT.holds(job.settings):
+            (job.report.warnings if installed_release() == "4" else job.report.notes).append(
+                "Run this folder with transformers 5. Release 4 always ties the decoder's input and output, and this "
+                "model doesn't, so it translates wrongly there."
+            )

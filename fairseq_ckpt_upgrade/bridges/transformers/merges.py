@@ -58,7 +58,7 @@ class Codes:
 
     def pieces_for(self, job: Export, symbols: Sequence[str]) -> list[str]:
         """A dictionary for GPT-2's tokenizer lists its pieces by their numbers."""
-        if 2 * sum(map(str.isdecimal, symbols)) < len(symbols) - len(SPECIALS):
+        if 2 * sum(map(str.isdecimal, symbols)) < sum(not is_filler(each) for each in symbols) - len(SPECIALS):
             return list(symbols)
         folder, name = os.path.split(self.path)
         names = {"encoder.json", name.replace("merges.txt", "vocab.json")} - {name}

@@ -95,7 +95,7 @@ def to_transformers(table: Table, job: Export) -> None:
     result, had = {theirs: weights[ours] for ours, theirs in pairs.items()}, job.foreign.get("names", ())
     if table.embedding and is_tied(table, job):
         copies = [result.pop(each) for each in table.embedding if each in result]
-        saved = [each for each in table.embedding if each in had] or table.embedding[:1]
+        saved = [each for each in table.embedding if each in had] or table.embedding[: table.saved_copies]
         result = {**dict.fromkeys(saved, copies[0]), **result}
     elif shared := [tie.alias for tie in table.family.ties if tie.holds(job.settings)]:
         job.report.notes.append(f"{name} ties all embeddings or none, so {fold(shared)} is a copy there.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 from typing import Any
 
 from ...catalog.parts import EXPERT_COUNT, GATE, expert_name, has_experts
@@ -11,24 +10,16 @@ from ...errors import UpgradeError
 from .bart import M2M100, STACKS
 from .generation import SEARCH, add_generation
 from .jobs import Export, Import
-from .table import same
+from .table import installed_release, same
 
 _FRACTION = "moe_eval_capacity_token_fraction"
 _RENAMED = {"encoder_attn": "cross_attention", "final_layer_norm": "ff_layer_norm", "fc": "ffn.fc"}
 _LACKING = "moe_top1_expert moe_cmr moe_fom moe_expert_ffn_dim alternate_ffn_embed_dim alternate_decoder_ffn_embed_dim"
-_WRONG_SINCE = 5
 
 
 def _sparse_layers(settings: Settings, stack: str) -> range:
     step = settings[f"{stack}_moe_freq"]
     return range(step - 1, settings[f"{stack}_layers"], step) if step > 0 else range(0)
-
-
-def _library_is_right() -> bool:
-    try:
-        return int(importlib.metadata.version("transformers").partition(".")[0]) < _WRONG_SINCE
-    except importlib.metadata.PackageNotFoundError:
-        return False
 
 
 class NllbMoe(M2M100):
@@ -101,8 +92,8 @@ class NllbMoe(M2M100):
                 f"Its {_FRACTION} is {job.settings[_FRACTION]}, so a full expert drops tokens, and which ones depends "
                 "on the batch. For outputs that don't, set it to 1 in both libraries."
             )
-        if not _library_is_right():
+        if installed_release() != "4":
             job.report.warnings.append(
-                "transformers 5 sends tokens to the wrong experts (NllbMoeExperts.forward, as of 5.27.1), so its "
+                "transformers 5 sends tokens to the wrong experts (NllbMoeExperts.forward, from 5.0 to 5.27), so its "
                 "outputs are wrong for any such model. Run this folder with transformers 4.57."
             )

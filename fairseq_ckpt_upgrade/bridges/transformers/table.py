@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -33,6 +34,14 @@ def layer_of(stack: str) -> dict[str, str]:
     attentions = ("self_attn", "encoder_attn")[: 1 + (stack == "decoder")]
     parts = [a + part for a in attentions for part in (".k_proj", ".v_proj", ".q_proj", ".out_proj", "_layer_norm")]
     return same([*parts, "fc1", "fc2", "final_layer_norm"])
+
+
+def installed_release() -> str:
+    """The first number of transformers' version here, or nothing."""
+    try:
+        return importlib.metadata.version("transformers").partition(".")[0]
+    except importlib.metadata.PackageNotFoundError:
+        return ""
 
 
 def flag(key: str) -> str:
@@ -69,6 +78,8 @@ class Table:
     # Their names of the tied embedding, the one that they save first, and whether the class can do without the tie.
     embedding: tuple[str, ...] = ()
     may_untie = False
+    # Under how many of those names it is written.
+    saved_copies = 1
     # The ends of their names that older releases spelled otherwise, by today's spelling.
     older_names: Mapping[str, str] = {}
     # Globs of our tensors that the class has no place for, and that its output doesn't depend on.

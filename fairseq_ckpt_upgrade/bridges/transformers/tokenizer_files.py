@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ...checkpoint.symbols import MASK, SPECIALS
 from ...errors import UpgradeError, import_extra
+from ...report import few
 from ...vocabulary.sentence_pieces import SentencePieceModel
 from .jobs import CONFIG, Export
 from .merges import Codes, keeping_whole, merges_text
@@ -116,11 +117,21 @@ def add_for_translation(job: Export, languages: Sequence[str]) -> None:
     name_class(job, "FSMTTokenizer", langs=list(languages))
 
 
+def _by_merges(job: Export, rows: dict[str, int], merges: list[Any], made: Iterable[str]) -> dict[str, Any]:
+    """`made` are the pieces that the whole list of merges makes."""
+    if lost := sorted((rows.keys() & made) - set(map("".join, merges))):
+        job.report.warnings.append(
+            f"The tokenizer can't build {few(lost)}: it needs a row for each piece on the way, and the dictionary "
+            "lacks some. Text with those gets other ids than in fairseq."
+        )
+    return {"type": "BPE", "vocab": rows, "merges": merges, "unk_token": SPECIALS[3]}
+
+
 def _by_bytes(job: Export, codes: Codes, tokens: Sequence[str]) -> dict[str, Any]:
     rows = rows_of(codes.pieces_for(job, tokens))
     codes.check_against(job, rows)
     merges = [list(pair) for pair in codes.merges if {*pair, "".join(pair)} <= rows.keys()]
-    model = {"type": "BPE", "vocab": rows, "merges": merges, "unk_token": SPECIALS[3]}
+    model = _by_merges(job, rows, merges, map("".join, codes.merges))
     return {"model": model, "pre_tokenizer": _BYTES, "decoder": _BYTES}
 
 
@@ -129,7 +140,7 @@ def _by_pieces(job: Export, tokens: Sequence[str]) -> dict[str, Any]:
     scores = {token: pieces.scores[token] for token in tokens[len(SPECIALS) :] if token in pieces.scores}
     if pieces.proto.trainer_spec.model_type == BPE:
         merges = import_extra("transformers.tokenization_utils_base", "transformers").generate_merges(rows, scores)
-        model = {"type": "BPE", "vocab": rows, "merges": merges, "unk_token": SPECIALS[3], "fuse_unk": True}
+        model = {**_by_merges(job, rows, merges, (piece for piece in scores if len(piece) > 1)), "fuse_unk": True}
     else:
         model = {"type": "Unigram", "vocab": [[token, scores.get(token, NEVER)] for token in tokens], "unk_id": 3}
     table = base64.b64encode(pieces.proto.normalizer_spec.precompiled_charsmap).decode()
