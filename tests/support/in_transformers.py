@@ -9,13 +9,14 @@ import torch
 import transformers
 
 RELEASE_4 = os.environ.get("TRANSFORMERS4", os.path.join(sys.prefix, "transformers4"))
+_FLOAT32 = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": torch.float32}
 # Its own filterbank serves. torchaudio's wheel can't be imported beside a torch that is built for CPUs.
 transformers.utils.is_speech_available = lambda: False
 
 
 def loaded(folder, strict=True):
     (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
-    model, info = getattr(transformers, name).from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
+    model, info = getattr(transformers, name).from_pretrained(folder, output_loading_info=True, **_FLOAT32)
     assert not (strict and any(info.values())), info
     return model
 

@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from ...catalog.conventions import POSITION_OFFSET
-from ...catalog.families.transformer import OUTPUT, SHARE_OUTPUT, SOURCE, TARGET
+from ...catalog.families.transformer import OUTPUT, SOURCE, TARGET
 from ...checkpoint.symbols import Vocabulary
 from ...tensors.lazy import Computed, LazyTensor
 from .bart import POSITIONS, Bart, built_in, language_pair
@@ -74,8 +74,8 @@ class Fsmt(Bart):
         self.add_tokenizer(job, unasked=True)
         add_generation(job, **SEARCH)
         job.documents[GENERATION]["use_cache"] = True  # and without it, generate does that
-        if not SHARE_OUTPUT.holds(job.settings):
-            (job.report.warnings if installed_release() == "4" else job.report.notes).append(
-                "Run this folder with transformers 5. Release 4 always ties the decoder's input and output, and this "
-                "model doesn't, so it translates wrongly there."
+        if installed_release() == "4":
+            job.report.warnings.append(
+                "Run this folder with transformers 5. Release 4 always ties the decoder's input and output, and from "
+                "4.46 on its generate is wrong for FSMT."
             )

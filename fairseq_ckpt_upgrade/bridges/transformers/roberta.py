@@ -11,7 +11,7 @@ from ...checkpoint.symbols import Vocabulary
 from ...errors import UpgradeError
 from ...tensors.lazy import Computed, LazyTensor
 from .jobs import Export, Import
-from .table import SPECIAL_IDS, Table, layers, modules, same
+from .table import ENCODER_KEYS, SPECIAL_IDS, Table, layers, modules, same
 from .tokenizer import add_tokenizer
 from .tokenizer_files import add_for_sentences
 
@@ -45,13 +45,7 @@ def _with_token_type(positions: LazyTensor, token_types: LazyTensor) -> LazyTens
 class Roberta(Table):
     kind, model, family, architecture = "roberta", "RobertaForMaskedLM", ROBERTA, "roberta"
     matrices, stacks, tokenizer_class = {"source": SHARE_HEAD.name}, (STACK[:-1],), "RobertaTokenizer"
-    keys = {
-        "encoder_embed_dim": "hidden_size",
-        "encoder_ffn_embed_dim": "intermediate_size",
-        "encoder_layers": "num_hidden_layers",
-        "encoder_attention_heads": "num_attention_heads",
-        "activation_fn": "hidden_act",
-    }
+    keys = ENCODER_KEYS
     optional_keys = {"dropout": "hidden_dropout_prob", "attention_dropout": "attention_probs_dropout_prob"}
     fixed = {**SPECIAL_IDS, "layer_norm_eps": 1e-5, "position_embedding_type": "absolute"}
     needs, unsupported, defaults = ("max_position_embeddings",), ("is_decoder",), {"layer_norm_eps": 1e-12}

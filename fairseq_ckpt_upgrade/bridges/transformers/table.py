@@ -13,6 +13,14 @@ from ...checkpoint.symbols import Vocabulary
 from . import symbols
 from .jobs import Export, Import
 
+# As BERT and its like name an encoder's settings.
+ENCODER_KEYS = {
+    "encoder_embed_dim": "hidden_size",
+    "encoder_ffn_embed_dim": "intermediate_size",
+    "encoder_layers": "num_hidden_layers",
+    "encoder_attention_heads": "num_attention_heads",
+    "activation_fn": "hidden_act",
+}
 SPECIAL_IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
 
 

@@ -15,7 +15,7 @@ from ...checkpoint.symbols import SPECIALS, Vocabulary
 from ...errors import UpgradeError
 from ...tensors.lazy import LazyTensor
 from .jobs import PREPROCESSOR, Export, Import
-from .table import Table, layers, modules, same
+from .table import ENCODER_KEYS, Table, layers, modules, same
 from .tokenizer_files import refuse_option
 
 _LAYER = {
@@ -70,11 +70,7 @@ class Wav2Vec2(Table):
 
     kind, model, family, architecture = "wav2vec2", "Wav2Vec2Model", wav2vec.WAV2VEC2, "wav2vec2"
     keys = {
-        "encoder_embed_dim": "hidden_size",
-        "encoder_ffn_embed_dim": "intermediate_size",
-        "encoder_layers": "num_hidden_layers",
-        "encoder_attention_heads": "num_attention_heads",
-        "activation_fn": "hidden_act",
+        **ENCODER_KEYS,
         "layer_norm_first": "do_stable_layer_norm",
         "conv_pos": "num_conv_pos_embeddings",
         "conv_pos_groups": "num_conv_pos_embedding_groups",
