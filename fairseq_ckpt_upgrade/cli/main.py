@@ -61,7 +61,7 @@ def _planned(arguments: argparse.Namespace, job: Job) -> Output:
     if name == "average":
         return average.average(average.inputs(paths, arguments.last), output, job)
     if name == "export":
-        return export.export(paths[0], output, job, arguments.to, arguments.sentencepiece_model)
+        return export.export(paths[0], output, job, arguments.to, arguments.sentencepiece_model, arguments.bpe_codes)
     if name == "extend" and (arguments.words is not None or arguments.sentencepiece is not None):
         if arguments.words is None or arguments.sentencepiece is None:
             raise UpgradeError("--words and --sentencepiece go together: the tokenizer must emit the new words.")
@@ -98,8 +98,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ..offline.job import Job, import_user_dir
 
     given = vars(arguments)
-    keys = ("force", "dtype", "weights_only", "world_size", "model_parallel_size", "to_dict", "to_langs", "user_dir")
-    job = Job(given_in(given), command=words[cut + 1 :], **{key: given[key] for key in keys if key in given})
+    keys = "force dtype weights_only plain world_size model_parallel_size to_dict to_langs user_dir"
+    job = Job(given_in(given), command=words[cut + 1 :], **{key: given[key] for key in keys.split() if key in given})
     job.pretrained, job.standalone = given.get("pretrained"), arguments.name == "upgrade"
     try:
         if given.get("user_dir"):
