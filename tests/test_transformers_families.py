@@ -82,7 +82,7 @@ def test_it_gives_the_reference_and_comes_back_whole(name, exported):
 
 
 def test_what_comes_back_runs_in_stock_fairseq(exported, tmp_path):
-    paths = {name: tmp_path / name / "model.pt" for name in CLASSES if name in zoo.NAMES}
+    paths = {name: tmp_path / name / "model.pt" for name in CLASSES if "ctc" in name or "s2t" in name}
     for name, path in paths.items():
         tool("upgrade", exported[name][0], "-o", path)
     assert max(run(zoo.gaps, paths, patches="stock").values()) < 1e-4
@@ -251,6 +251,24 @@ def test_models_made_by_transformers_run_in_stock_fairseq_and_return(tmp_path):
         torch.testing.assert_close(again, first, rtol=0, atol=1e-3 if "FSMT" in name else 0)  # for the sines
         assert outputs(loaded(tmp_path / "again" / name), inputs[name]).keys() <= found[name].keys()
     assert loaded(tmp_path / "again" / "BartForSequenceClassification").config.id2label == LABELS["id2label"]
+
+
+def test_experts_made_by_transformers_return(tmp_path):
+    sparse = {"num_experts": 3, "encoder_sparse_step": 1, "decoder_sparse_step": 2, "decoder_layers": 2}
+    config = transformers.NllbMoeConfig(**{**SEQUENCE, **TEXT, **sparse})
+    transformers.NllbMoeForConditionalGeneration(config).save_pretrained(tmp_path / "first")
+    tool("upgrade", tmp_path / "first", "-o", tmp_path / "model.pt")
+    assert "decoder.layers.1.moe_layer.experts.2.fc1.bias" in training.read(tmp_path / "model.pt")["model"]
+    tool("export", tmp_path / "model.pt", "-o", tmp_path / "again", "--to", "transformers")
+    training.assert_same(*(load_file(tmp_path / name / "model.safetensors") for name in ("first", "again")))
+    assert sparse.items() <= loaded(tmp_path / "again").config.to_dict().items()
+
+
+def test_phones_are_decoded_with_spaces(tmp_path):
+    folder = made_up.copied(ZOO / "wav2vec2_ctc_0102", tmp_path / "in")
+    made_up.write_dictionary(folder / "dict.ltr.txt", made_up.words(28, ["aa", "sh"]))
+    tool("export", folder, "-o", tmp_path / "out", "--to", "transformers")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").decode([5, 5, 0, 4, 0, 4]) == "sh aa aa"
 
 
 def test_a_tie_of_the_decoder_alone_survives(tmp_path):

@@ -59,7 +59,9 @@ class Beside:
         self.add(texts, () if changes_rows(plan.report) else [*plan.dictionaries.values(), *plan.evidence_files])
         for name, path in copied.items():
             self._copy(name, path)
-        change_settings(plan, data_settings(plan, os.path.abspath(self.folder)))
+        if plan.result.settings.get("data") not in (None, folder := os.path.abspath(self.folder)):
+            plan.report.notes.append(f"Its data folder is now {folder}.")
+        change_settings(plan, data_settings(plan, folder))
 
     def tell(self, plan: Plan) -> None:
         plan.report.notes += [f"Written beside it: {', '.join(self.names)}."] * bool(self.names)

@@ -17,6 +17,8 @@ from .table import installed_release
 
 # How far a stored table of sines may be from ours. Half precision rounds them.
 _ROUNDING = {"float32": 1e-3, "float64": 1e-3}
+# The folder holds this many rows of them at most. The model computes more when a text needs them.
+_MOST_POSITIONS = 1 << 14
 
 
 def _sines(rows: int, width: int) -> bytes:
@@ -60,6 +62,11 @@ class Fsmt(Bart):
     def task_of(self, job: Import, vocabulary: Vocabulary | None) -> dict[str, Any]:
         source, target = map(str, job.config.get("langs") or self.matrices)
         return {"task": "translation", "source_lang": source, "target_lang": target}
+
+    def completed(self, job: Export) -> dict[str, Any]:
+        settings = super().completed(job)
+        length = min(settings["max_source_positions"], _MOST_POSITIONS)
+        return {**settings, "max_source_positions": length, "max_target_positions": length}
 
     def config_of(self, job: Export) -> dict[str, Any]:
         """With `use_cache`, a plain call of the model lets each position see the later ones."""

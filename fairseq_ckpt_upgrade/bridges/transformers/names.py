@@ -28,7 +28,9 @@ def _add_spare(table: Table, job: Import) -> None:
     if spare is None:
         spare = {name: (dtype, shape) for name, shape in table.spare_shapes(job).items()}
     zeros = {n: LazyTensor.zeros(v[0], limits.checked_shape(v[1])) for n, v in spare.items() if isinstance(v, tuple)}
-    job.weights.update({name: zeros.get(name, value) for name, value in spare.items()})
+    if sum(t.nbytes for t in zeros.values()) > _MOST_FOREIGN_BYTES + sum(t.nbytes for t in job.weights.values()):
+        raise ValueError("its record declares more tensors than its weights have")
+    job.weights.update({name: zeros.get(name, value) for name, value in spare.items() if name not in job.weights})
     if zeros:
         job.checkpoint.warnings.append(
             f"transformers' {table.model} has no place for {fold(zeros)}, so they are zeros here. Its output does not "

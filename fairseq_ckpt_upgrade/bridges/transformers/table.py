@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -46,6 +45,8 @@ def layer_of(stack: str) -> dict[str, str]:
 
 def installed_release() -> str:
     """The first number of transformers' version here, or nothing."""
+    import importlib.metadata
+
     try:
         return importlib.metadata.version("transformers").partition(".")[0]
     except importlib.metadata.PackageNotFoundError:

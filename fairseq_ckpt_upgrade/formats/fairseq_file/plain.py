@@ -94,6 +94,8 @@ def _plain(value: Any) -> Any:
         return value.symbols
     if isinstance(value, Constructed):
         return _plain_object(value)
+    if isinstance(value, bytes):
+        return list(value)
     if isinstance(value, set):
         return _plain(sorted(value, key=repr))
     return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
