@@ -109,9 +109,7 @@ def test_inspect_prints_flags_that_load(tmp_path):
 def test_inspect_says_where_it_cannot_know_the_flags(tmp_path):
     changes = {
         "stores no settings": lambda content: content.pop("args"),
-        "we don't know the flags for decoder.gate": lambda content: content["model"].update(
-            {"decoder.gate": torch.ones(3)}
-        ),
+        "the flags for decoder.gate": lambda content: content["model"].update({"decoder.gate": torch.ones(3)}),
     }
     for reason, change in changes.items():
         path = made_up.edited(tmp_path / "model.pt", ZOO / "lstm_062" / "model.pt", change)

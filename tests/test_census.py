@@ -91,7 +91,7 @@ def _with_other_rows(folder, weights):
         for name, old in weights[arch].items():
             if found[name].shape != old.shape:
                 # The reversed words lie between the specials, with what the task puts there, and what it appends.
-                lead = 4 + {"masked_lm": 3, "transformer_from_pretrained_xlm": 1}.get(arch, 0)
+                lead = 4 + (arch in ("xlm_base", "transformer_from_pretrained_xlm"))
                 rows = [*range(lead), *range(lead + len(WORDS), lead, -1), *range(lead + len(WORDS) + 1, len(old) + 1)]
                 found[name], grown = found[name][rows], grown + 1
         training.assert_same(found, weights[arch])

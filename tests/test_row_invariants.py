@@ -115,15 +115,14 @@ def _stored_letters(path):
 
 def test_the_dictionary_that_a_task_stores_follows_too(tmp_path):
     folder = ZOO / "hubert_ctc_2021"
-    tool(
-        "upgrade", folder / "model.pt", "-o", tmp_path / "x.pt", "--to-dict", reverse(folder / "dict.ltr.txt", tmp_path)
-    )
+    flags = ["--to-dict", reverse(folder / "dict.ltr.txt", tmp_path), "--pretrained", ZOO / "hubert_2021" / "model.pt"]
+    tool("upgrade", folder / "model.pt", "-o", tmp_path / "x.pt", *flags)
     looked_up, symbols = run(_stored_letters, tmp_path / "x.pt", patches="stock")
     assert looked_up == symbols
     assert symbols[4:] == words_of(folder / "dict.ltr.txt")[::-1]
 
 
-@pytest.mark.parametrize("name", ["wav2vec2_0102", "hubert_2021"])
+@pytest.mark.parametrize("name", ["wav2vec2_0102", "wav2vec2_large_2021"])
 def test_a_file_without_rows_takes_no_dictionary(name, tmp_path):
     dictionary = legacy.MBART / "dict.txt"
     for command, *flags in (["upgrade", "--to-dict"], ["prune", "--corpus"], ["extend", "--corpus"]):

@@ -111,7 +111,7 @@ def _resume_each():
         state, compared[name] = job.trainer.optimizer.optimizer.state, 0
         for key, parameter in training.learned(dict(job.trainer.get_model().named_parameters())).items():
             for moment, value in wanted[parameter.detach().numpy().tobytes()].items():
-                assert torch.equal(state[parameter][moment], value), (name, key, moment)
+                torch.testing.assert_close(state[parameter][moment], value, rtol=0, atol=0, equal_nan=True, msg=key)
                 compared[name] += 1
         assert job.trainer.get_num_updates() == training.read(path)["optimizer_history"][-1]["num_updates"]
     return compared

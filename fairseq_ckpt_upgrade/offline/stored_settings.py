@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 
 from ..checkpoint.settings import with_settings
@@ -41,9 +42,10 @@ def repair_settings(plan: Plan, job: Job, changes_rows: bool) -> list[str]:
     before = plan.result
     source = dataclasses.replace(before, weights=plan.source_weights)
     with blaming(before.path):
-        repair = Repair(source, pretrained=job.pretrained, folders=_folders(plan, job, changes_rows)).run()
+        asked = functools.partial(Repair, source, pretrained=job.pretrained, has_new_rows=changes_rows)
+        repair = asked(folders=_folders(plan, job, changes_rows)).run()
         if repair.data and not repair.data.lacking and not _has_the_rows(repair.data, plan):
-            repair = Repair(source, pretrained=job.pretrained, folders=()).run()
+            repair = asked(folders=()).run()
     lacking = repair.lacking_pretrained(PRETRAINED_FLAG)
     if lacking and job.standalone:
         raise UpgradeError(*lacking, path=before.path)

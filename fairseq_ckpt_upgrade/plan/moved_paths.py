@@ -62,8 +62,9 @@ def find_files(checkpoint: Checkpoint, settings: Mapping[str, Any], given: Colle
     return changes
 
 
-def without_initialisers(settings: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
-    return without_files([key for key in INITIALISING if key not in given and is_gone(settings.get(key))])
+def without_initialisers(settings: Mapping[str, Any], given: Collection[str], only_gone: bool) -> dict[str, Any]:
+    named = (key for key in INITIALISING if key not in given and settings.get(key))
+    return without_files([key for key in named if is_gone(settings[key]) or not only_gone])
 
 
 def sizing_dictionaries(checkpoint: Checkpoint, task: tasks.Task, has_files: bool) -> list[Any] | None:

@@ -39,6 +39,8 @@ class Repair:
     # Whether the stored task will be set up, and the only folders that may have its dictionaries.
     with_task: bool = True
     folders: Sequence[str] | None = None
+    # The files that gave a model its first values then no longer fit it.
+    has_new_rows: bool = False
 
     # Each setting with its new value, and those that were dropped. A pretrained model's have a prefix.
     changed: dict[str, Any] = field(default_factory=dict)
@@ -108,7 +110,7 @@ class Repair:
         self._store(with_settings(outer.trainer_state, {nested.settings: stored}))
 
     def _repair_paths(self) -> None:
-        self.change(moved_paths.without_initialisers(self.settings, self.given))
+        self.change(moved_paths.without_initialisers(self.settings, self.given, only_gone=not self.has_new_rows))
         if self.with_task:
             self.data, changes = moved_paths.find_data(self.checkpoint, self.settings, self.given, self.folders)
             self.change(changes)

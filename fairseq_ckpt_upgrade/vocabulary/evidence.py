@@ -111,7 +111,10 @@ class _Inquiry:
         found = []
         for path, label in self.around.dictionaries():
             try:
-                found.append(self._words_in(path, label))
+                words = self._words_in(path, label)
+                # A nearby folder that has the new words may be the new run's own, which says nothing about the file.
+                if not (label.endswith(NEARBY) and self.target and _same_words(words.vocabulary, self.target)):
+                    found.append(words)
             except UpgradeError as error:
                 self.warnings.append(f"Not used as evidence: {error}")
         if not (found or (self.target and are_numbers(self.target.words))) and (
@@ -391,7 +394,7 @@ def find_symbols(
     """Of one side of a file whose upgraded tensors are `weights`. A refusal names the option that settles it."""
     inquiry = _Inquiry(checkpoint, weights, side, rows, options, **details)
     found = inquiry.labels() if side == LABELS else inquiry.from_record() or inquiry.from_parts()
-    if inquiry.target and found.evidence[0].endswith(NEARBY) and not _same_words(found.vocabulary, inquiry.target):
+    if inquiry.target and found.evidence[0].endswith(NEARBY) and found.vocabulary != inquiry.target:
         found.warnings.append(
             f"The file's words were taken from {found.dictionary}. If that is not the dictionary that it was trained "
             f"with, pass {options.flag('from_dict')} FILE."

@@ -72,7 +72,7 @@ class Surroundings:
 
     def _dictionaries_in(self, folder: str) -> list[str]:
         settings = self.checkpoint.settings
-        if self.side == LABELS:
+        if self.side == LABELS or (tasks.task_of(settings) or tasks.Task()).dictionaries == {}:
             return self._by_task(folder)
         if self.side in ("source", "target"):
             pairs = [pair.split("-") for pair in tasks.listed(settings.get("lang_pairs"))]

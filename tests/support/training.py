@@ -78,8 +78,8 @@ class Run:
     def _parsed(self, words):
         ranks = ["--distributed-world-size", self.ranks, "--distributed-rank", self.rank]
         sys.argv = ["fairseq-train", *map(str, [*words, *ranks])]
-        arguments = options.parse_args_and_arch(options.get_training_parser())
-        return dataclass_utils.convert_namespace_to_omegaconf(arguments)
+        parser = options.get_training_parser()  # this imports a --user-dir, which may patch what follows
+        return dataclass_utils.convert_namespace_to_omegaconf(options.parse_args_and_arch(parser))
 
     def _move_to(self, device):
         """What the trainer does for CUDA, for a device that it doesn't know."""
