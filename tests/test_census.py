@@ -21,10 +21,10 @@ from fairseq_ckpt_upgrade.catalog.structure import Structure
 WORDS = made_up.words(44)
 
 
-def _saved(folder):
-    """By architecture: its class, and its weights."""
+def _saved(folder, architectures):
+    """By architecture, its weights."""
     found = {}
-    for arch in census.architectures():
+    for arch in architectures:
         job = training.Run(census.command(arch, folder))
         for parameter in job.trainer.get_model().parameters():
             parameter.data.add_(0.1 * torch.randn_like(parameter))
@@ -34,8 +34,10 @@ def _saved(folder):
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
+    """The first architecture of each model."""
     folder = census.write_data(tmp_path_factory.mktemp("census"), WORDS)
-    return folder, run(_saved, folder, patches="cpu")
+    first = {models.ARCH_MODEL_NAME_REGISTRY[arch]: arch for arch in reversed(census.architectures())}
+    return folder, run(_saved, folder, [a for a in census.architectures() if a in first.values()], patches="cpu")
 
 
 def _decoded(path):
@@ -76,9 +78,12 @@ def _in_stock(folder, weights):
     return _each(lambda arch: training.assert_same(_decoded(folder / f"{arch}.pt"), weights[arch]), weights)
 
 
-def test_each_architecture_loads_upgrades_and_is_rebuilt_from_its_flags(saved):
+@pytest.mark.parametrize("which", ["first", "others"])
+def test_each_architecture_loads_upgrades_and_is_rebuilt_from_its_flags(which, saved):
     folder, weights = saved
-    assert len(weights) > 115
+    if which == "others":
+        weights = run(_saved, folder, [arch for arch in census.architectures() if arch not in weights], patches="cpu")
+    assert len(weights) >= 40
     assert run(_under_the_plugin, folder, weights) == {}
     assert run(_in_stock, folder / "upgraded", weights, patches="stock") == {}
 
@@ -103,12 +108,12 @@ def _with_other_rows(folder, weights):
 def test_each_familys_rows_follow_another_dictionary(saved, tmp_path):
     folder, weights = saved
     new = census.write_data(tmp_path, ["new", *WORDS[::-1]])
-    one_each = {models.ARCH_MODEL_NAME_REGISTRY[arch]: arch for arch in reversed(census.architectures())}
     refused = {**dict.fromkeys(("wav2vec", "wav2vec2", "s2spect_transformer"), "no tensor"), "fconv_lm": "adaptive"}
     # These number their own units, or are built around another file with the old rows.
     left_out = ("s2ut_transformer", "s2ut_conformer", "roberta_enc_dec")
     moved = {}
-    for model, arch in one_each.items():
+    for arch in weights:
+        model = models.ARCH_MODEL_NAME_REGISTRY[arch]
         words = ["upgrade", folder / f"{arch}.pt", "-o", new / f"{arch}.pt", "--to-dict", new / "dict.txt"]
         if model in refused:
             assert refused[model] in refusal(*words)
