@@ -1,6 +1,5 @@
 import gc
 import os
-import gc
 import sys
 import tempfile
 
@@ -23,12 +22,6 @@ from support.processes import run  # noqa: E402
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch and fairseq
     gc.set_threshold(20_000)
-
-
-def pytest_collection_finish():
-    """Or each collection would search all that torch and fairseq have made."""
-    gc.freeze()
-    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

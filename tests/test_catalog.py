@@ -9,9 +9,10 @@ import sys
 
 import pytest
 import torch
-from support import made_up
-from support.legacy import ROOT
-from support.processes import run
+from support import made_up, training
+from support.commands import refusal
+from support.legacy import FSDP, ROOT
+from support.processes import Refused, run
 
 PACKAGE = ROOT / "fairseq_ckpt_upgrade"
 KNOW_MODELS = ("catalog", "rules", "bridges", "compat")
@@ -96,3 +97,24 @@ def test_the_worked_example_adds_a_family(tmp_path):
     assert "1 ties hold" in tool("verify", path)
     broken = made_up.edited(tmp_path / "broken.pt", path, untie)
     assert "decoder.scores.weight is tied to decoder.table.weight, but" in tool("verify", broken, status=2)
+
+
+def _finetuned(words):
+    return training.Run(words).load().weights()
+
+
+def test_without_its_family_it_loads_and_only_its_rows_are_refused(tmp_path):
+    (user_dir := tmp_path / "mine").mkdir()
+    (user_dir / "__init__.py").write_text(_example("mine/__init__.py"))
+    old, path = made_up.words(20), tmp_path / "old" / "model.pt"
+    flags = ["--user-dir", user_dir, *made_up.TINY, "--task", "language_modeling", "--arch", "bigram"]
+    flags += ["--width", 8, "--depth", 1]
+    weights = made_up.built([made_up.write_dictionary(path.with_name("dict.txt"), old).parent, *flags], path)
+    flags += ["--finetune-from-model", path]
+    training.assert_same(run(_finetuned, [path.parent, *flags, *FSDP], ranks=2), weights)
+    for words in (old[::-1], [word.upper() for word in old]):
+        new = made_up.write_dictionary(tmp_path / "new" / "dict.txt", words)
+        with pytest.raises(Refused, match="we don't know this model, and so not whether decoder"):
+            run(_finetuned, [new.parent, *flags])
+    assert "no tensor that we know" in refusal("upgrade", path, "-o", tmp_path / "x.pt", "--to-dict", new)
+    assert "we don't know the flags" in refusal("inspect", path, "--flags")

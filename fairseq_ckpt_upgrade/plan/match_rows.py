@@ -19,8 +19,6 @@ from . import flags
 from .request import Draft
 from .target import Target
 
-_NO_ROW = "the file has no row for"
-
 
 @dataclass
 class _Side:
@@ -127,7 +125,7 @@ def _check_decodable(draft: Draft, rows: RowMap) -> None:
     stored = flags.command_line(flags.task_flags(draft.checkpoint.settings, rows.source, {}))
     advice = f"Decode with the dictionary and the flags that it was trained with: {stored}"
     if invented := rows.invented():
-        raise UpgradeError(f"{_NO_ROW} {few(invented)}, and decoding never invents one. {advice}")
+        raise UpgradeError(f"the file has no row for {few(invented)}, and decoding never invents one. {advice}")
     if rows.source.languages and not rows.target.languages and set(rows.source.languages) <= set(rows.dropped):
         raise UpgradeError(
             f"the file has {len(rows.source.languages)} language rows and this task has none, so its output would be "
@@ -162,6 +160,7 @@ def _match_sides(draft: Draft, upgraded: Weights, sides: list[_Side]) -> list[tu
         names = side.movable + side.bound
         wanted = request.target.vocabularies[side.name] if request.target else request.new_words(side.name)
         key = (draft.weights[names[0]], wanted)
+        rows = None
         try:
             if key in done:
                 done[key][1].sides.append(side.name)
@@ -173,14 +172,14 @@ def _match_sides(draft: Draft, upgraded: Weights, sides: list[_Side]) -> list[tu
                 if request.action == "decode":
                     _check_decodable(draft, rows)
                 copied |= rows.choose_starts(options, copies)
-                if side.name != LABELS and not (task and task.alphabet):
+                if side.name != LABELS and not (side.bound or (task and task.alphabet)):
                     rows.check_share_of_new_words(options, copies)
                 done[key] = rows, _describe(rows, side.name, found), found
                 report.vocabularies.append(done[key][1])
                 report.warnings += [w for w in found.warnings + rows.warnings if w not in report.warnings]
         except UpgradeError as error:
             needed = (request.target and side.movable) or request.revise or options.from_dict or options.from_langs
-            if needed and (side.name != LABELS or error.problems[0].startswith(_NO_ROW)):
+            if rows is not None or (needed and side.name != LABELS):
                 draft.refuse(error)
                 draft.explained.update(names)
             else:  # no row changes, so no evidence is needed
