@@ -233,3 +233,19 @@ def test_an_adaptive_softmax_with_shared_embeddings_loads_again(tmp_path):
     tool("upgrade", tmp_path / "model.pt", "-o", tmp_path / "upgraded.pt")
     training.assert_same(run(training.decoded, tmp_path / "model.pt")["weights"], weights)
     training.assert_same(run(training.decoded, tmp_path / "upgraded.pt", patches="stock")["weights"], weights)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("```yaml\na: 1\n```", "can't be read as YAML"), ("", "holds no settings"), ("a: 1", "its vocab_filename means")],
+)
+def test_a_yaml_file_that_leads_nowhere_is_named(text, cause, tmp_path):
+    folder = made_up.copied(ZOO / "s2t_transformer_0102", tmp_path / "in")
+    (folder / "config.yaml").write_text(text)
+    assert cause in refusal("export", folder / "model.pt", "--to", "fairseq", "-o", tmp_path / "out")
+
+
+def test_an_export_says_that_the_labels_are_lacking(tmp_path):
+    folder = made_up.copied(ZOO / "roberta_head_090", tmp_path / "in")
+    shutil.rmtree(folder / "label")
+    assert "also reads label/dict.txt" in tool("export", folder / "model.pt", "--to", "fairseq", "-o", tmp_path / "out")

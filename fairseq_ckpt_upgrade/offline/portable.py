@@ -98,6 +98,8 @@ def dictionary_parts(plan: Plan, counts: Mapping[str, int] | None = None) -> dic
     settings, vocabularies, by_task = plan.result.settings, plan.vocabularies, _names_by_task(plan)
     if len(tasks.label_sets(settings)) > 1:  # the file itself holds them
         return {}
+    if LABELS in by_task and LABELS not in vocabularies:
+        plan.report.warnings.append(f"Its task also reads {by_task[LABELS]}, which was not found. Add that file.")
     shared = len({known for side, known in vocabularies.items() if side != LABELS}) <= 1
     texts: dict[str, list[str]] = {}
     for side, vocabulary in vocabularies.items():

@@ -359,7 +359,7 @@ class _Inquiry:
         )
         if self.task and (self.task.alphabet or self.task.config):  # speech has no language rows
             if words is None:
-                return self._unequal_words(self.rows - len(self.task.tail))
+                return UpgradeError(*self.around.unusable_config(), *self._unequal_words(self.rows).problems)
             return UpgradeError(
                 f"the file has {self.rows} rows, but {words.label} gives {len(words.vocabulary)}. "
                 f"Pass the dictionary that it was trained with: {from_dict} FILE."

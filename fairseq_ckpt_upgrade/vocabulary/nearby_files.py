@@ -15,6 +15,7 @@ from ..checkpoint.symbols import SPECIALS, is_filler, joined_symbols
 from ..checkpoint.value import Checkpoint
 from ..errors import UpgradeError
 from .data_folder import NAMED_DICTIONARY, as_data_folder, first_path, folders_near
+from .text_files import read_yaml
 
 _DICTIONARIES = ("dict.txt", "dictionary.txt", "model_dict.128k.txt", "data_dict.128k.txt")
 NEARBY = "in a data folder near the checkpoint"
@@ -99,6 +100,17 @@ class Surroundings:
     def _unchanged(self, path: str) -> bool:
         written = min((file.modified for file in self.checkpoint.files), default=0.0)
         return os.path.isfile(path) and os.path.getmtime(path) <= written
+
+    def unusable_config(self) -> list[str]:
+        """Why the task's YAML file beside the checkpoint leads to no dictionary, if there is one."""
+        data = as_data_folder(self._folder, self.checkpoint, self.checkpoint.settings)
+        if not (data and data.config and os.path.isfile(data.config)):
+            return []
+        try:
+            read_yaml(data.config)
+        except UpgradeError as error:
+            return [str(error)]
+        return [f"{data.config}: its vocab_filename means {path}, which isn't there." for path in data.lacking]
 
     def dictionaries(self) -> Iterator[tuple[str, str]]:
         """Each candidate's path, and how the report names it."""
