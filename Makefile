@@ -5,7 +5,7 @@ OWN_PATH := $(PATH)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 SHELL := bash
 
-.PHONY: demo test test-published lint bench matrix deepspeed gpu-check gpu-wheels
+.PHONY: demo test test-all test-published lint bench matrix deepspeed gpu-check gpu-wheels
 
 # pip 24.1 and later refuse the omegaconf that fairseq needs. iopath changes fairseq's logging, so it stays apart.
 $(VENV)/ready: setup.py .ci/transformers4.txt
@@ -32,6 +32,9 @@ demo: $(VENV)/ready
 	source recipes/tiny.env && WORK=scratch/demo bash recipes/finetune.sh
 
 test: $(VENV)/ready deepspeed
+	pytest -n 2 --dist worksteal -m 'not (network or further)'
+
+test-all: $(VENV)/ready deepspeed
 	pytest -n 2 --dist worksteal
 
 test-published: $(VENV)/ready

@@ -1,0 +1,49 @@
+"""The cases that `make test` runs of each costly test. `make test-all` runs the others too."""
+
+import fnmatch
+
+# By the start of a test's name, globs for its cases.
+KEPT = {
+    "test_each_architecture_loads": ["first"],
+    "test_examples_run": ["README.md", "commands.md", "python.md", "rules.md", "vocabularies.md"],
+    "test_finetuned_mbart_50_decodes": ["250053"],
+    "test_m2m_and_nllb": ["m2m*"],
+    "test_families_without_languages": ["*bart-large", "*-roberta"],
+    "test_at_every_point_of_a_forced_write": ["SIGKILL"],
+    "test_logits_in_every_layout": ["layers"],
+    "test_sharded_weights_equal_stock": ["2"],
+    "test_resumed_step": ["layers-2"],
+    "test_upgrading_again_gives": ["mbart_like", "roberta_080", "transformer_062_prenorm_adam"],
+    "test_another_dictionary": ["domain_words*"],
+    "test_nothing_is_replaced_without_force": ["upgrade by evidence", "reshard", "to fairseq"],
+    "test_five_and_five_updates": ["sharded-sharded-3", "consolidated-unsharded-1", "unsharded-consolidated-3"],
+    "test_each_optimizer_goes": ["nag*", "adagrad"],
+    "test_moments_pass_through_each": ["flat", "fsdp"],
+    "test_frozen_parameters": ["cpu"],
+    "test_each_task_gets_its_rows": ["*bart", "*simple_epoch"],
+    "test_our_shards_equal_those": ["layers-3"],
+    "test_merge_gives_the_file_that": ["layers"],
+    "test_resharding_there_and_back": ["layers"],
+    "test_a_chain_of_counts": ["layers*"],
+    "test_ctc_finetunes_under_fsdp": ["ctc"],
+    "test_a_product_quantized_model": ["tied"],
+    "test_every_rank_takes_updates": ["spawn"],
+    "test_a_job_killed_while_saving": ["write*"],
+    "test_a_rank_that_cannot_see": ["0"],
+    "test_raw_text_gives_fairseq_generates": ["MBart50*"],
+    "test_a_model_made_by_transformers_runs": ["mbart", "xlm-roberta"],
+    "test_limits_refuse_in_bounded": ["*nesting", "elements*"],
+    "test_a_short_seeded_fuzz": ["zip"],
+    "test_extra_values_come_back": ["upgrade", "reshard", "to fairseq", "to safetensors"],
+    "test_a_remote_save_is_fetched": ["*-2"],
+    "test_suggested_model_flags_load": ["mbart*", "roberta*"],
+    "test_logits_are_unchanged_and_stock_trains": ["prune"],
+    "test_a_heads_rows_go_by_label": ["roberta*"],
+}
+
+
+def further_cases(items):
+    for item in items:
+        kept = next((globs for start, globs in KEPT.items() if item.name.startswith(start)), None)
+        if kept and hasattr(item, "callspec") and not any(fnmatch.fnmatchcase(item.callspec.id, g) for g in kept):
+            yield item
