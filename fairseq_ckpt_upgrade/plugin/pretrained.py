@@ -17,7 +17,7 @@ from ..compat.patching import Overlay, Patch, assign, wrap
 from ..errors import UpgradeError
 from ..formats.fairseq_file.writer import single_file
 from ..live.load_into import load_weights
-from ..opening import read_checkpoint
+from ..opening import exists, read_checkpoint
 from ..options import Options
 from ..rules.index import apply_built_in
 from ..rules.legacy import Context
@@ -55,6 +55,8 @@ def _load_averages() -> None:
 
     @wrap(checkpoint_utils, "load_ema_from_checkpoint", ["fpath"], everywhere=True)
     def load_ema(original: Any, fpath: str) -> Any:
+        if not exists(local_path(os.fspath(fpath))):  # a handler of PathManager's may still open it
+            return original(fpath)
         checkpoint = _ema_as_model(fpath)
         state = as_loaded(single_file(checkpoint))
         for file in checkpoint.files:
