@@ -21,7 +21,7 @@ from ..errors import UpgradeError
 from ..options import Options
 from ..report import few
 from ..tensors.lazy import Weights
-from .nearby_files import NEARBY, Surroundings, path_for, recorded_by_task
+from .nearby_files import NEARBY, STORED, Surroundings, path_for, recorded_by_task
 from .text_files import parse_languages, read_dictionary, read_languages
 from .tokenizer_files import are_numbers, read_tokenizer, tokenizer_file
 
@@ -186,6 +186,8 @@ class _Inquiry:
         wanted, options = self.target, self.options
         if wanted == recorded and not self._contested(recorded):  # as stock fairseq loads it
             return Evidence(recorded, ["symbols: assumed to be this run's, which the file records too"])
+        # The stored settings are as old as the record, so a dictionary that they name doesn't confirm it.
+        self._dictionaries = [words for words in self._dictionaries if not words.label.endswith((STORED, NEARBY))]
         found = self.from_parts()
         known = found.vocabulary
         agreed = [recorded, *([wanted] if wanted and known.words else [])]

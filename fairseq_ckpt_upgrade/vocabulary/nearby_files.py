@@ -18,7 +18,7 @@ from .data_folder import NAMED_DICTIONARY, as_data_folder, first_path, folders_n
 from .text_files import read_yaml
 
 _DICTIONARIES = ("dict.txt", "dictionary.txt", "model_dict.128k.txt", "data_dict.128k.txt")
-NEARBY = "in a data folder near the checkpoint"
+STORED, NEARBY = "named in the stored settings", "in a data folder near the checkpoint"
 _LANGUAGE_LISTS = ("langs.txt", "ML50_langs.txt", "lang_list.txt", "lang_dict.txt")
 
 
@@ -121,7 +121,7 @@ class Surroundings:
         data = self._stored(first_path((task and settings.get(task.folder)) or settings.get("data")))
         for path in [*filter(None, named)] or (self._dictionaries_in(data) if data else ()):
             if self._unchanged(path):
-                found.setdefault(path, "named in the stored settings")
+                found.setdefault(path, STORED)
         for folder in () if found or data else folders_near(self.checkpoint):
             found = found or dict.fromkeys(self._by_task(folder), NEARBY)
         return ((path, f"{path}, {place}") for path, place in found.items())

@@ -1,4 +1,4 @@
-"""The cases that `make test` runs of each costly test. `make test-all` runs the others too."""
+"""What `make test` runs of the costly tests. `make test-all` runs the rest too."""
 
 import fnmatch
 
@@ -24,11 +24,9 @@ KEPT = {
     "test_our_shards_equal_those": ["layers-3"],
     "test_merge_gives_the_file_that": ["layers"],
     "test_resharding_there_and_back": ["layers"],
-    "test_a_chain_of_counts": ["layers*"],
     "test_ctc_finetunes_under_fsdp": ["ctc"],
     "test_a_product_quantized_model": ["tied"],
     "test_every_rank_takes_updates": ["spawn"],
-    "test_a_job_killed_while_saving": ["write*"],
     "test_a_rank_that_cannot_see": ["0"],
     "test_raw_text_gives_fairseq_generates": ["MBart50*"],
     "test_a_model_made_by_transformers_runs": ["mbart", "xlm-roberta"],
@@ -40,10 +38,32 @@ KEPT = {
     "test_logits_are_unchanged_and_stock_trains": ["prune"],
     "test_a_heads_rows_go_by_label": ["roberta*"],
 }
+# These start cold processes or many ranks, or read a full-size dictionary.
+LEFT_OUT = (
+    "test_the_package_works_by_its_path",
+    "test_an_untested_version_warns",
+    "test_a_chain_of_counts",
+    "test_torchrun_ranks_write",
+    "test_a_refusal_under_torchrun",
+    "test_a_refusal_under_hydra",
+    "test_one_step_on_a_mesh",
+    "test_the_jobs_save_loads_on_another_mesh",
+    "test_moments_come_back_from_two_dimensional",
+    "test_stock_trainer_resumes_after_upgrade",
+    "test_frozen_encoder",
+    "test_add_language",
+    "test_student",
+    "test_a_row_count_alone",
+    "test_pruned_dictionary_needs_both",
+    "test_the_wrong_dictionary",
+    "test_a_job_killed_while_saving",
+)
 
 
 def further_cases(items):
     for item in items:
         kept = next((globs for start, globs in KEPT.items() if item.name.startswith(start)), None)
-        if kept and hasattr(item, "callspec") and not any(fnmatch.fnmatchcase(item.callspec.id, g) for g in kept):
+        other = kept and hasattr(item, "callspec")
+        other = other and not any(fnmatch.fnmatchcase(item.callspec.id, glob) for glob in kept)
+        if other or item.name.startswith(LEFT_OUT):
             yield item
