@@ -17,6 +17,10 @@ FOR_PRETRAINED = ("from_dict", "from_langs", "skip", "rename")
 _NEW_ROWS = ("mean", "random", "pieces")
 
 
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
 def _option(flag: str, metavar: str, text: str, default: Any = None, **details: Any) -> Any:
     argument = {"help": text, **details, **({"metavar": metavar} if metavar else {})}
     return field(default=default, metadata={"flag": flag, "argument": argument})

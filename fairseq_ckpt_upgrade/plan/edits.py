@@ -8,10 +8,10 @@ from ..catalog.conventions import POSITION_OFFSET, POSITIONS
 from ..checkpoint.ties import shared_storage
 from ..checkpoint.value import learned
 from ..errors import UpgradeError
+from ..options import flag_name
 from ..report import few
 from ..rules.index import replace_names
 from ..tensors.lazy import Fresh, Weights, concatenate
-from .flags import flag_name
 from .request import Draft
 
 

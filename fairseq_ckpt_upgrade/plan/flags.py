@@ -16,6 +16,7 @@ from ..catalog.sizes import Shapes
 from ..catalog.structure import Structure, measure
 from ..checkpoint.symbols import Vocabulary
 from ..errors import printable
+from ..options import flag_name
 from ..report import fold
 
 # By setting name. True is a flag without a value, and False is its absence.
@@ -51,10 +52,6 @@ def task_flags(settings: Mapping[str, Any], vocabulary: Vocabulary | None, shape
     found.update({task.switch: bool(codes)} if task.switch else {})
     pairs = ",".join(tasks.listed(settings.get("lang_pairs"))) or None
     return {**found, **measure(task.flags, shapes, {}, {**settings, "lang_pairs": pairs})}
-
-
-def flag_name(key: str) -> str:
-    return "--" + key.replace("_", "-")
 
 
 def command_line(flags: Flags) -> str:

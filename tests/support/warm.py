@@ -1,5 +1,6 @@
 """Imported by the fork server, so that no test process pays for these."""
 
+import contextlib
 import gc
 import importlib
 import pkgutil
@@ -8,7 +9,6 @@ import sys
 import fairscale.nn  # noqa: F401
 import pytest  # noqa: F401
 import torch
-import torch.distributed.checkpoint.state_dict
 import torch.distributed.run
 from fairseq import options, trainer  # noqa: F401
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
@@ -21,9 +21,10 @@ def _import_our_modules():
     fairseq = sys.modules.pop("fairseq")
     package = importlib.import_module("fairseq_ckpt_upgrade")
     sys.modules["fairseq"] = fairseq
-    for module in pkgutil.walk_packages(package.__path__, "fairseq_ckpt_upgrade."):
-        if not module.name.endswith("__main__"):
-            importlib.import_module(module.name)
+    ours = (module.name for module in pkgutil.walk_packages(package.__path__, "fairseq_ckpt_upgrade."))
+    for name in ["torch.distributed.checkpoint.state_dict", *(name for name in ours if not name.endswith("__main__"))]:
+        with contextlib.suppress(ImportError):  # the version matrix has an older torch, and fewer extras
+            importlib.import_module(name)
     del sys.modules["fairseq_ckpt_upgrade"]
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...catalog.evaluated import is_safe
 from ...catalog.sizes import Settings
 from ...errors import UpgradeError
+from ...options import flag_name
 from .jobs import Export
-from .table import Table, flag
+from .table import Table
 
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_fast": "gelu_new", "gelu_accurate": "gelu_new", "swish": "silu"}
 # fairseq returns a class for it, not a function, so its own transformers fail on their first batch.
@@ -42,10 +44,10 @@ def misfits(table: Table, settings: Settings) -> list[str]:
     name, untied = f"transformers' {table.kind}", [tie for tie in table.family.ties if not tie.holds(settings)]
     return [
         f"{name} has one embedding for input and output, and this model {'has' if tie.negated else 'lacks'} "
-        f"{flag(tie.when)}."
+        f"{flag_name(tie.when)}."
         for tie in untied[: not table.may_untie]
     ] + [
-        f"{name}, which its tensors fit best, is always with{'out' * (not on)} {flag(key)}."
+        f"{name}, which its tensors fit best, is always with{'out' * (not on)} {flag_name(key)}."
         for key, on in table.always.items()
         if bool(settings.get(key)) != on
     ]
@@ -56,14 +58,17 @@ def check(table: Table, job: Export) -> None:
     problems = misfits(table, settings)
     for key, usual in table.never.items():
         if (value := settings.get(key)) and value != usual:
-            problems.append(f"{name} can't express {flag(key)}{'' if value is True else f' {value}'}.")
-    problems += [f"it stores no {flag(k)}. Add the training command after --." for k in table.keys if k not in settings]
+            shown = f" {value}" * (value is not True and is_safe(key, value))
+            problems.append(f"{name} can't express {flag_name(key)}{shown}.")
+    problems += [
+        f"it stores no {flag_name(k)}. Add the training command after --." for k in table.keys if k not in settings
+    ]
     if settings["activation_fn"] not in _ACTIVATIONS:
         problems.append(f"{name} can't express --activation-fn {settings['activation_fn']}.")
     first: dict[str, Any] = {}
     for ours, key in table.keys.items():
         if ours in settings and first.setdefault(key, settings[ours]) != settings[ours]:
-            problems.append(f"{name} has one {key} for both stacks, and {flag(ours)} differs from the encoder's.")
+            problems.append(f"{name} has one {key} for both stacks, and {flag_name(ours)} differs from the encoder's.")
     if problems := problems + table.obstacles(job):
         raise UpgradeError(*problems)
 

@@ -8,8 +8,9 @@ from ...catalog.families.transformer import LANGUAGE_MODEL, OUTPUT, TARGET
 from ...catalog.parts import beyond_fairseq, has_experts
 from ...catalog.sizes import Settings
 from ...checkpoint.symbols import SPECIALS, Vocabulary
+from ...options import flag_name
 from .jobs import GENERATION, Export, Import
-from .table import SPECIAL_IDS, Table, flag, layer_of, layers, modules
+from .table import SPECIAL_IDS, Table, layer_of, layers, modules
 from .tokenizer_files import add_for_one_side
 
 _PROJECTIONS = {f"decoder.project_{end}_dim.weight": f"model.decoder.project_{end}.weight" for end in ("in", "out")}
@@ -66,7 +67,9 @@ class Xglm(Table):
 
     def obstacles(self, job: Export) -> list[str]:
         beyond = beyond_fairseq(job.settings) if str(job.settings.get("arch")).startswith("metaseq") else {}
-        problems = [f"transformers' {self.kind} can't express {flag(key)} {value}." for key, value in beyond.items()]
+        problems = [
+            f"transformers' {self.kind} can't express {flag_name(key)} {value}." for key, value in beyond.items()
+        ]
         experts = has_experts(job.checkpoint.weights)
         return problems + ["transformers has no language model with fairseq's experts (--moe-freq)."] * experts
 

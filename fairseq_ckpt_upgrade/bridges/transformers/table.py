@@ -53,10 +53,6 @@ def installed_release() -> str:
         return ""
 
 
-def flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
-
-
 class Table:
     """In each mapping fairseq's name is the key, and that of transformers the value."""
 
