@@ -4,18 +4,15 @@ import fnmatch
 
 # By the start of a test's name, globs for its cases.
 KEPT = {
-    "test_each_architecture_loads": ["first"],
     "test_examples_run": ["README.md", "commands.md", "python.md", "rules.md", "vocabularies.md"],
-    "test_finetuned_mbart_50_decodes": ["250053"],
     "test_m2m_and_nllb": ["m2m*"],
     "test_families_without_languages": ["*bart-large", "*-roberta"],
-    "test_at_every_point_of_a_forced_write": ["SIGKILL"],
     "test_logits_in_every_layout": ["layers"],
     "test_sharded_weights_equal_stock": ["2"],
     "test_resumed_step": ["layers-2"],
     "test_upgrading_again_gives": ["mbart_like", "roberta_080", "transformer_062_prenorm_adam"],
     "test_another_dictionary": ["domain_words*"],
-    "test_nothing_is_replaced_without_force": ["upgrade by evidence", "reshard", "to fairseq"],
+    "test_nothing_is_replaced_without_force": ["upgrade by evidence", "to fairseq"],
     "test_five_and_five_updates": ["sharded-sharded-3", "consolidated-unsharded-1", "unsharded-consolidated-3"],
     "test_each_optimizer_goes": ["nag*", "adagrad"],
     "test_moments_pass_through_each": ["flat", "fsdp"],
@@ -26,7 +23,6 @@ KEPT = {
     "test_resharding_there_and_back": ["layers"],
     "test_ctc_finetunes_under_fsdp": ["ctc"],
     "test_a_product_quantized_model": ["tied"],
-    "test_every_rank_takes_updates": ["spawn"],
     "test_a_rank_that_cannot_see": ["0"],
     "test_raw_text_gives_fairseq_generates": ["MBart50*"],
     "test_a_model_made_by_transformers_runs": ["mbart", "xlm-roberta"],
@@ -38,7 +34,7 @@ KEPT = {
     "test_logits_are_unchanged_and_stock_trains": ["prune"],
     "test_a_heads_rows_go_by_label": ["roberta*"],
 }
-# These start cold processes or many ranks, or read a full-size dictionary.
+# These start cold processes or many ranks, go through every model, or read a full-size dictionary.
 LEFT_OUT = (
     "test_the_package_works_by_its_path",
     "test_an_untested_version_warns",
@@ -54,7 +50,18 @@ LEFT_OUT = (
     "test_pruned_dictionary_needs_both",
     "test_the_wrong_dictionary",
     "test_a_job_killed_while_saving",
+    "test_each_architecture_loads",
+    "test_finetuned_mbart_50_decodes",
+    "test_extra_tokens",
+    "test_at_every_point_of_a_forced_write",
+    "test_every_rank_takes_updates",
+    "test_stock_fairseq_needs_no_unsafe_switch",
+    "test_stock_fairseq_loads_each_upgrade",
+    "test_install_train_and_uninstall",
+    "test_resume_merge_export",
 )
+# Their tests share one launch of several ranks.
+LEFT_OUT_FIXTURES = {"test_dcp.py": "launched", "test_offload.py": "ranks"}
 
 
 def further_cases(items):
@@ -62,5 +69,5 @@ def further_cases(items):
         kept = next((globs for start, globs in KEPT.items() if item.name.startswith(start)), None)
         other = kept and hasattr(item, "callspec")
         other = other and not any(fnmatch.fnmatchcase(item.callspec.id, glob) for glob in kept)
-        if other or item.name.startswith(LEFT_OUT):
+        if other or item.name.startswith(LEFT_OUT) or LEFT_OUT_FIXTURES.get(item.path.name) in item.fixturenames:
             yield item
