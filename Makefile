@@ -49,8 +49,9 @@ lint: $(VENV)/ready
 bench: $(VENV)/ready
 	python -m benchmarks --folder scratch/bench $(ARGS)
 
-matrix: $(VENV)/ready
-	bash .ci/matrix
+matrix:
+	[ -x $(VENV)/uv/bin/uv ] || $(PYTHON) -m pip install -q --target $(VENV)/uv uv
+	PATH="$(abspath $(VENV))/uv/bin:$(OWN_PATH)" bash .ci/matrix
 
 # With gathered wheels it uses the machine's own Python and torch. REHEARSE=1 runs the same checks on CPUs.
 WHEELS ?= .gpu-wheels

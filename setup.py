@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 from setuptools import find_packages, setup
@@ -26,16 +27,24 @@ setup(
     description="Load any fairseq checkpoint into any layout, at any world size, exactly",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
+    license="MIT",
+    license_files=["LICENSE"],
+    keywords=["fairseq", "checkpoint", "FSDP", "mBART", "wav2vec", "NLLB", "transformers", "safetensors"],
+    classifiers=[
+        "Development Status :: 4 - Beta",
+        "Environment :: Console",
+        "Intended Audience :: Science/Research",
+        "Operating System :: POSIX :: Linux",
+        *(f"Programming Language :: Python :: 3.{minor}" for minor in range(8, 14)),
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
     packages=find_packages(include=[f"{PACKAGE}*"]),
     package_data={str(PACKAGE): ["py.typed"]},
     python_requires=">=3.8",
     install_requires=["numpy>=1.20", "PyYAML>=5.1", "tabulate>=0.8", "tqdm>=4.60", "zlib-ng>=0.4"],
     extras_require={
-        "train": ["torch>=1.13,<2.14", "fairseq==0.12.2", "fairscale>=0.4.6,<=0.4.13"],
-        "dcp": ["torch>=2.5"],
-        "safetensors": ["safetensors>=0.8"],
-        "sentencepiece": ["sentencepiece>=0.2", "protobuf"],
-        "transformers": ["safetensors>=0.8", "transformers>=5", "sentencepiece>=0.2", "protobuf", "sacremoses"],
+        **runpy.run_path(str(PACKAGE / "extras.py"))["EXTRAS"],
         "test": ["pytest", "pytest-xdist", "hypothesis", "ctranslate2", "subword-nmt", "soundfile"],
     },
     entry_points={"console_scripts": ["fairseq-ckpt-upgrade = fairseq_ckpt_upgrade.cli:main"]},

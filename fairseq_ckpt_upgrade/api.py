@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Mapping
 from .checkpoint.objects import Constructed, map_values
 from .checkpoint.symbols import Vocabulary
 from .checkpoint.value import Checkpoint
+from .errors import import_extra
 from .opening import read_checkpoint
 from .options import Options
 from .plan.make import Plan, make_plan
@@ -17,6 +18,7 @@ from .plan.request import Request
 from .storage.inputs import blaming, regions_of
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 
@@ -39,12 +41,25 @@ class CheckpointView(Mapping[str, "torch.Tensor"]):
         return (self._planned(uses_symbols=True) if sealed else self._plan).vocabularies
 
     def __getitem__(self, name: str) -> torch.Tensor:
+        lazy = self._weights[name]
+        import_extra("torch", "torch", instead="The method `numpy(name)` reads a tensor without it.")
         from .tensors.torch_bridge import to_torch
 
-        tensor = to_torch(self._weights[name])
+        tensor = to_torch(lazy)
+        self._verify(name)
+        return tensor
+
+    def numpy(self, name: str) -> np.ndarray:
+        """The tensor as an array, without torch. numpy has no bfloat16, so that comes as float32, exactly."""
+        from .tensors.arrays import to_array
+
+        array = to_array(self._weights[name])
+        self._verify(name)
+        return array
+
+    def _verify(self, name: str) -> None:
         for region in regions_of([self._weights[name]]):
             region.verify()
-        return tensor
 
     def __contains__(self, name: object) -> bool:
         return name in self._weights

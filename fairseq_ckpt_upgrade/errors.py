@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from .extras import EXTRAS, install_hint
+
 
 def printable(text: object) -> str:
     """Escape what a terminal would act on, line breaks included."""
@@ -29,13 +31,10 @@ class UpgradeError(Exception):
         return f"{start}{len(lines)} problems" + "".join(f"\n  - {line}" for line in lines)
 
 
-def import_extra(module: str, extra: str, attribute: str = "__name__") -> Any:
-    """A package that one of our extras installs. `attribute` is something that older releases of it lack."""
+def import_extra(module: str, extra: str, instead: str = "") -> Any:
+    """A package that one of our extras installs. `instead` is a sentence about a way without it."""
     try:
-        imported = importlib.import_module(module)
-        getattr(imported, attribute)
-    except (ImportError, AttributeError) as error:
-        raise UpgradeError(
-            f"this needs {module.partition('.')[0]} ({error}). In our folder, run: pip install '.[{extra}]'", path=""
-        ) from error
-    return imported
+        return importlib.import_module(module)
+    except ImportError as error:
+        cause = f"this needs {module.partition('.')[0]} ({error})."
+        raise UpgradeError(" ".join(filter(None, [cause, instead, install_hint(*EXTRAS[extra])])), path="") from error

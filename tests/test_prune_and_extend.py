@@ -89,6 +89,19 @@ def test_a_job_that_changes_nothing_says_so(tmp_path):
         assert f"WARNING: {message}" in tool(command, path, *flags, "-o", tmp_path / "out", "--dry-run")
 
 
+@pytest.mark.parametrize("job", ["extend", "prune"])
+def test_words_and_languages_change_in_one_step(job, tmp_path):
+    (tmp_path / "corpus").write_text("w01 w01w02 [pt_XX] [de_DE]\n")
+    languages = ["--to-langs", "es_XX,pt_XX,en_XX", "--copy-rows", "pt_XX=es_XX"]
+    tool(job, model(NAME), "--corpus", tmp_path / "corpus", *languages, "-o", tmp_path / "out")
+    words = ["w01"] if job == "prune" else [*made_up.words_of(MBART / "dict.txt"), "w01w02"]
+    assert made_up.words_of(tmp_path / "out" / "dict.txt") == words
+    result = run(training.decoded, tmp_path / "out" / "model.pt", data=str(tmp_path / "out"), patches="stock")
+    old = training.read(model(NAME))["model"]["encoder.embed_tokens.weight"]
+    rows = [54 + CC25.index(code) for code in ("es_XX", "es_XX", "en_XX")]
+    assert torch.equal(result["weights"]["encoder.embed_tokens.weight"][4 + len(words) :], old[[*rows, 79]])
+
+
 @pytest.mark.parametrize("algorithm", ["unigram", "bpe"])
 def test_raw_text_reaches_the_rows_of_new_words(algorithm, tmp_path):
     with open(tmp_path / "old.model", "wb") as output:

@@ -29,6 +29,7 @@ _EXAMPLES = {
     ],
     "diff": ["diff model.pt upgraded.pt"],
     "verify": ["verify model.pt"],
+    "doctor": ["doctor"],
 }
 _PURPOSES = {
     "inspect": "say what a checkpoint is, and what today's fairseq needs to load it",
@@ -41,6 +42,7 @@ _PURPOSES = {
     "extend": "add new words, or a corpus's new symbols, to the vocabulary",
     "diff": "compare two checkpoints by meaning",
     "verify": "read every byte: check checksums, finite values, ties and shards",
+    "doctor": "say what this environment has, and what would stop training in it",
 }
 _CHECKPOINT = "a checkpoint of any form, or an archive or folder with one; for a set, any file or the name they share"
 _WEIGHTS_ONLY = "leave out optimizer state and EMA weights"
@@ -67,6 +69,7 @@ def _add_output(name: str, parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plain", action="store_true", help="only plain data, for torch.load(weights_only=True)")
     if name in TAKES_COMMAND:
         parser.add_argument("--to-dict", metavar="FILE[,FILE]", help="the new dictionary (source, target)")
+    if name != "average":
         parser.add_argument("--to-langs", metavar="LIST", help="the new languages, in row order")
     if name in ("upgrade", "reshard"):
         parser.add_argument(
@@ -97,7 +100,7 @@ def build_parser() -> argparse.ArgumentParser:
         "fairseq-ckpt-upgrade",
         description="Convert fairseq checkpoints of any age between layouts and forms, exactly, in little memory.",
         epilog=_examples([lines[0] for lines in _EXAMPLES.values()][:4])
-        + "\n\nexit status: 0 done, 1 diff found a difference, 2 refused",
+        + "\n\nexit status: 0 done, 1 diff or doctor found something, 2 refused",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=__version__)
@@ -112,6 +115,8 @@ def build_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
+        if name == "doctor":
+            continue
         count: Any = {"average": "+", "diff": 2}.get(name, 1)
         command.add_argument("checkpoints", nargs=count, metavar="CKPT", help=_CHECKPOINT)
         reads_only = name in ("inspect", "diff", "verify")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..offline.job import Job
     from ..offline.output import Output
 
-_DIFFERENT, _REFUSED, _INTERRUPTED = 1, 2, 130
+_FOUND, _REFUSED, _INTERRUPTED = 1, 2, 130
 
 
 def _inspect(arguments: argparse.Namespace, job: Job) -> int:
@@ -40,7 +40,7 @@ def _diff(arguments: argparse.Namespace, job: Job) -> int:
 
     found = diff(arguments.checkpoints[0], arguments.checkpoints[1], job)
     print(printing.differences(found))
-    return _DIFFERENT if found else 0
+    return _FOUND if found else 0
 
 
 def _verify(arguments: argparse.Namespace, job: Job) -> int:
@@ -52,6 +52,14 @@ def _verify(arguments: argparse.Namespace, job: Job) -> int:
         checked = verify(checkpoint, advance)
     print("\n  ".join(map(printable, [f"{checkpoint.path} is sound", *checked])))
     return 0
+
+
+def _doctor(arguments: argparse.Namespace, job: Job) -> int:
+    from ..doctor.diagnosis import diagnose
+
+    found = diagnose()
+    print(printing.diagnosis(found))
+    return _FOUND if found.problems else 0
 
 
 def _planned(arguments: argparse.Namespace, job: Job) -> Output:
@@ -87,6 +95,9 @@ def _write(arguments: argparse.Namespace, job: Job) -> int:
     return 0
 
 
+_READ_ONLY = {"inspect": _inspect, "diff": _diff, "verify": _verify, "doctor": _doctor}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     cut = words.index("--") if "--" in words and words[0] in TAKES_COMMAND else len(words)
@@ -96,16 +107,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     from ..offline.job import Job, import_user_dir
+    from .quiet import libraries_quiet
 
     given = vars(arguments)
     keys = "force dtype weights_only plain world_size model_parallel_size to_dict to_langs user_dir"
     job = Job(given_in(given), command=words[cut + 1 :], **{key: given[key] for key in keys.split() if key in given})
     job.pretrained, job.standalone = given.get("pretrained"), arguments.name == "upgrade"
     try:
-        if given.get("user_dir"):
-            import_user_dir(arguments.user_dir)
-            job.command = job.command and [*job.command, "--user-dir", arguments.user_dir]
-        status = {"inspect": _inspect, "diff": _diff, "verify": _verify}.get(arguments.name, _write)(arguments, job)
+        with libraries_quiet(job.user_dir):
+            if job.user_dir:
+                import_user_dir(job.user_dir)
+                job.command = job.command and [*job.command, "--user-dir", job.user_dir]
+            status = _READ_ONLY.get(arguments.name, _write)(arguments, job)
         sys.stdout.flush()
     except UpgradeError as error:
         print(f"fairseq-ckpt-upgrade: {error}", file=sys.stderr)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from ..errors import printable
 from ..report import few, fold
 
 if TYPE_CHECKING:
+    from ..doctor.diagnosis import Diagnosis
     from ..offline.commands.diff import Differences
     from ..storage.atomic import Advance
 
@@ -93,3 +95,15 @@ def differences(found: Differences) -> str:
     blocks = [*_differing("parameter", found.parameters), *map(printable, found.unmatched)]
     blocks += _differing("optimizer state", found.state)
     return "\n\n".join([*(blocks or ["no difference"]), *found.notes])
+
+
+def diagnosis(found: Diagnosis) -> str:
+    blocks = [_table(list(found.versions.items()))]
+    if found.patches:
+        applied = [name for name, reason in found.patches.items() if reason is None]
+        blocks.append(textwrap.fill(f"Patches that apply: {'; '.join(applied)}.", 100, subsequent_indent="  "))
+    blocks += [f"Patch skipped: {name} ({printable(reason)})" for name, reason in found.patches.items() if reason]
+    blocks += [f"note: {printable(note)}" for note in found.notes]
+    blocks += [f"PROBLEM: {printable(cause)}\n  fix: {printable(fix)}" for cause, fix in found.problems]
+    verdict = "The offline tool works all the same." if found.problems else "Nothing here would stop training."
+    return "\n\n".join([*blocks, verdict])

@@ -18,6 +18,8 @@ _ABSENT = object()
 _MARK = "_fairseq_ckpt_upgrade_wraps"
 # For each patch that is being applied, what would undo it.
 _undoing: list[contextlib.ExitStack] = []
+# Each patch that was tried, with why it did not fit, or None.
+OUTCOMES: dict[str, str | None] = {}
 
 
 class Patch(NamedTuple):
@@ -38,9 +40,10 @@ def apply_patches(patches: Iterable[Patch]) -> None:
                 with _undoing[-1] as undo:
                     patch.apply()
                     undo_all.push(undo.pop_all())
+                OUTCOMES[patch.name] = None
             except Exception as error:
                 other = f"can't patch {patch.name}: {type(error).__name__}: {error}."
-                cause = str(error) if isinstance(error, UpgradeError) else other
+                cause = OUTCOMES[patch.name] = str(error) if isinstance(error, UpgradeError) else other
                 if patch.required:
                     raise UpgradeError(f"{cause} {OTHER_VERSION}") from error
                 skipped.append(f"{patch.name} ({printable(cause)})")

@@ -62,9 +62,11 @@ class Revision:
             self._dictionaries[path] = Vocabulary.of_symbols(read_dictionary(path, lead), self.codes or ())
         return self._dictionaries[path] if path else None
 
+    def codes_for(self, source: Vocabulary) -> tuple[str, ...]:
+        return source.codes if self.codes is None else tasks.with_blocks(self.codes, self.settings)
+
     def revise(self, side: str, source: Vocabulary) -> Vocabulary:
-        task = tasks.task_of(self.settings)
-        codes = source.codes if self.codes is None else tasks.with_blocks(self.codes, self.settings)
+        task, codes = tasks.task_of(self.settings), self.codes_for(source)
         base = self.new_words(side) or Vocabulary(source.word_count, source.words)
         return with_appended(base, source, () if task and not task.has_languages else codes, self.settings)
 

@@ -13,7 +13,7 @@ from ..catalog.parts import NOT_IN_THIS_FAIRSEQ, has_experts
 from ..checkpoint.symbols import Vocabulary
 from ..checkpoint.ties import regrouped, same_values, shared_storage
 from ..checkpoint.value import MODULE_VERSIONS, Checkpoint, is_bookkeeping, learned
-from ..errors import UpgradeError
+from ..errors import UpgradeError, import_extra
 from ..options import Options
 from ..report import Report, fold
 from ..rules.index import QUANTIZATION, apply_built_in
@@ -76,6 +76,7 @@ def _run_registered(draft: Draft) -> None:
         if name in applied and "#" not in name:  # a numbered name may be another hook's now
             draft.report.notes.append(f"The hook {name} has changed this file already, and was not run again.")
             continue
+        import_extra("torch", "torch")  # a hook gets torch's tensors
         from ..rules.deferred import run_hook
 
         changed = run_hook(f"the hook {name}", functools.partial(call, hook), draft.weights, draft.attachments)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.util
 
 from ..compat._fairseq_ckpt_upgrade_startup import watch
 from ..compat.patching import OTHER_VERSION, apply_patches
 from ..compat.versions import warn_if_untested
 from ..errors import UpgradeError
+from ..extras import EXTRAS, install_hint
 
 
 @functools.lru_cache(maxsize=None)
@@ -17,8 +19,10 @@ def install() -> None:
     watch()
     try:
         importlib.import_module("fairseq")
-    except ImportError as error:
-        raise UpgradeError(f"The plugin needs fairseq ({error}). In our folder, run: pip install '.[train]'") from error
+    except Exception as error:
+        absent = importlib.util.find_spec("fairseq") is None
+        fix = install_hint(*EXTRAS["train"]) if absent else "`fairseq-ckpt-upgrade doctor` names the fix."
+        raise UpgradeError(f"The plugin needs fairseq ({type(error).__name__}: {error}). {fix}") from error
     try:
         from ..compat import cpu, fairscale_fixes, fairseq_fixes
         from . import decoding, nested, options, pretrained, resuming, saving, training

@@ -7,13 +7,12 @@ import pkgutil
 import sys
 
 import fairscale.nn  # noqa: F401
+import hydra
 import pytest  # noqa: F401
 import torch
 import torch.distributed.run
 from fairseq import options, trainer  # noqa: F401
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
-
-from support import quick_settings
 
 
 def _import_our_modules():
@@ -29,7 +28,8 @@ def _import_our_modules():
 
 
 _import_our_modules()
-quick_settings.apply()
+if hydra.__version__.startswith("1.0."):  # the matrix has forks with a later one
+    importlib.import_module("support.quick_settings").apply()
 torch.optim.SGD([torch.zeros(1)], lr=1)  # the first optimizer imports torch's compiler
 sys.argv = sys.argv[:1]
 for _task in ("translation", "translation_multi_simple_epoch"):

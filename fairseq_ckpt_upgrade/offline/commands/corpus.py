@@ -25,7 +25,7 @@ from ...vocabulary.sentence_pieces import SentencePieceModel
 from ...vocabulary.text_files import numbered_lines, read_words
 from ..conversion import change_settings, changes_rows, convert
 from ..job import Job
-from ..new_vocabulary import with_appended
+from ..new_vocabulary import Revision, with_appended
 from ..output import Output, text_part
 from ..plain import label_parts
 from ..portable import MODEL, configured_parts, dictionary_parts, language_part, portable_settings, require_words
@@ -76,20 +76,20 @@ def _folder(
     return Output(destination, plan.report, [source], parts, nbytes)
 
 
-def _rebuilt(source: Vocabulary, words: Sequence[str], checkpoint: Checkpoint) -> Vocabulary:
-    """Other words, before the same languages and the tail that the stored task builds."""
+def _rebuilt(source: Vocabulary, words: Sequence[str], checkpoint: Checkpoint, job: Job) -> Vocabulary:
+    """Other words, before the languages and the tail that the stored task builds."""
     task = tasks.task_of(checkpoint.settings)
     base = Vocabulary(len(words), tuple(words))
     if task and source.languages and not task.has_languages:  # they are lines of the dictionary
         return base.followed_by(source.languages, source.tail)
-    return with_appended(base, source, source.codes, checkpoint.settings)
+    return with_appended(base, source, Revision.of(job, checkpoint.settings).codes_for(source), checkpoint.settings)
 
 
 def export_fairseq(path: str, output: str, job: Job, sentencepiece_model: str | None) -> Output:
     source = read_checkpoint(path)
     revises = not (job.to_dict or job.to_langs)
     job = dataclasses.replace(job, weights_only=True, standalone=True, keeps_rows=revises)
-    plan = convert(source, job, (lambda _, old: _rebuilt(old, require_words(old), source)) if revises else None)
+    plan = convert(source, job, (lambda _, old: _rebuilt(old, require_words(old), source, job)) if revises else None)
     plan.result.layout = None
     plan.report.notes.append(f"Dropped from extra_state: {', '.join(map(str, plan.result.extra_state))}.")
     plan.result.trainer_state["extra_state"] = {"train_iterator": {"epoch": 1}}
@@ -121,7 +121,7 @@ def _by_corpus(
     output: str,
     job: Job,
     corpus: Sequence[str],
-    choose: Callable[[Vocabulary, Mapping[str, int]], list[str]],
+    choose: Callable[[Sequence[str], Mapping[str, int], set[str]], list[str]],
     idle: str,
     new_rows: str | None = None,
 ) -> Output:
@@ -129,8 +129,10 @@ def _by_corpus(
     everywhere_unknown = set(counts)
 
     def revise(side: str, old: Vocabulary) -> Vocabulary:
-        everywhere_unknown.intersection_update(_unknown(counts, old))
-        return _rebuilt(old, choose(old, counts), source)
+        with_languages = _rebuilt(old, require_words(old), source, job)
+        unknown = set(_unknown(counts, old)).intersection(_unknown(counts, with_languages))
+        everywhere_unknown.intersection_update(unknown)
+        return _rebuilt(old, choose(require_words(old), counts, unknown), source, job)
 
     plan = convert(source, dataclasses.replace(job, new_rows=new_rows), revise)
     plan.report.warnings += [] if changes_rows(plan.report) else [idle]
@@ -145,8 +147,7 @@ def _by_corpus(
 
 
 def prune(path: str, output: str, job: Job, corpus: Sequence[str]) -> Output:
-    def used(old: Vocabulary, counts: Mapping[str, int]) -> list[str]:
-        words = require_words(old)
+    def used(words: Sequence[str], counts: Mapping[str, int], unknown: set[str]) -> list[str]:
         kept = [word for word in words[len(SPECIALS) :] if word in counts]
         if not kept:
             raise UpgradeError("the corpus uses none of its words. Tokenize the text as the checkpoint's was.")
@@ -156,8 +157,8 @@ def prune(path: str, output: str, job: Job, corpus: Sequence[str]) -> Output:
 
 
 def extend(path: str, output: str, job: Job, corpus: Sequence[str]) -> Output:
-    def with_new(old: Vocabulary, counts: Mapping[str, int]) -> list[str]:
-        return [*require_words(old), *sorted(_unknown(counts, old), key=lambda symbol: (-counts[symbol], symbol))]
+    def with_new(words: Sequence[str], counts: Mapping[str, int], unknown: set[str]) -> list[str]:
+        return [*words, *sorted(unknown, key=lambda symbol: (-counts[symbol], symbol))]
 
     idle = (
         "No word was added: the dictionary has all of the corpus's symbols. A SentencePiece model splits a new word "
@@ -180,7 +181,7 @@ def extend_with_words(path: str, output: str, job: Job, words: str, sentencepiec
 
     def revise(side: str, old: Vocabulary) -> Vocabulary:
         tokenizer.check_against(require_words(old))
-        return _rebuilt(old, [*require_words(old), *_unknown(dict.fromkeys(pieces, 1), old)], source)
+        return _rebuilt(old, [*require_words(old), *_unknown(dict.fromkeys(pieces, 1), old)], source, job)
 
     plan = convert(source, dataclasses.replace(job, new_rows="pieces"), revise)
     if not changes_rows(plan.report):

@@ -1,0 +1,1 @@
+"""`doctor`: what this environment has, and what would stop training in it."""

@@ -1,0 +1,30 @@
+"""The packages that only some jobs need, and how to add them to this very environment. setup.py reads EXTRAS."""
+
+from __future__ import annotations
+
+import importlib.util
+import shlex
+import sys
+from pathlib import Path
+
+FAIRSEQ, FAIRSCALE = "fairseq==0.12.2", "fairscale>=0.4.6,<=0.4.13"
+_SENTENCEPIECE = ["sentencepiece>=0.2", "protobuf"]
+EXTRAS = {
+    "train": ["torch>=1.13", FAIRSEQ, FAIRSCALE],
+    "torch": ["torch>=1.13"],
+    "dcp": ["torch>=2.5"],
+    "safetensors": ["safetensors>=0.8"],
+    "sentencepiece": _SENTENCEPIECE,
+    "transformers": ["safetensors>=0.8", "transformers>=5", *_SENTENCEPIECE, "sacremoses"],
+}
+
+
+def install_hint(*requirements: str) -> str:
+    """It names the packages themselves, so it holds whether we came from a folder, a wheel or git."""
+    if Path(sys.prefix).parent.name.startswith("archive-v"):  # uv's cache, where uvx makes its environments
+        return "Give uvx: " + shlex.join(word for each in requirements for word in ("--with", each))
+    if importlib.util.find_spec("pip") is None:
+        return "Run: " + shlex.join(["uv", "pip", "install", "--python", sys.executable, *requirements])
+    # Later releases of pip refuse the omegaconf that fairseq 0.12.2 needs.
+    steps = [["pip<24.1"]] * (FAIRSEQ in requirements) + [list(requirements)]
+    return "Run: " + " && ".join(shlex.join([sys.executable, "-m", "pip", "install", *step]) for step in steps)
