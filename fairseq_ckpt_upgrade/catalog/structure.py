@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
@@ -42,22 +43,27 @@ def measure(sizes: Iterable[Size | Tie], shapes: Shapes, ties: Mapping[str, str]
     return found
 
 
+def _under(prefix: str, globs: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(f"{re.escape(prefix)}(?:{pattern(*globs).pattern})", re.DOTALL)
+
+
 class Structure:
     """`families` lists those that are found, under the prefix of each."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names = dict.fromkeys(names)
         self.families: dict[str, list[Family]] = {}
+        marks = tuple(family.marks[0] for family in FAMILIES if family.marks[0])
+        marked = [name for name in self.names if name.endswith(marks)]
         for family in FAMILIES:
             mark = family.marks[0]
-            found = (name[: -len(mark)] for name in self.names if f".{name}".endswith(f".{mark}")) if mark else [""]
+            found = (name[: -len(mark)] for name in marked if f".{name}".endswith(f".{mark}")) if mark else [""]
             for prefix in found:
                 if all(self._has(prefix, glob) for glob in family.marks[1:]) and not self._has(prefix, *family.lacks):
                     self.families.setdefault(prefix, []).append(family)
 
     def _has(self, prefix: str, *globs: str) -> bool:
-        match = pattern(*globs).fullmatch
-        return any(name.startswith(prefix) and match(name, len(prefix)) for name in self.names)
+        return bool(globs) and any(map(_under(prefix, globs).fullmatch, self.names))
 
     @property
     def main(self) -> Family | None:
@@ -74,8 +80,15 @@ class Structure:
                 return family, None
         return None, None
 
+    @functools.cached_property
+    def _may_have_rows(self) -> re.Pattern[str]:
+        """It spares most names the search."""
+        found = [(prefix, family) for prefix, families in self.families.items() for family in families]
+        globs = [(prefix, tuple(rows.glob for rows in family.rows)) for prefix, family in [*found, ("", ANY_MODEL)]]
+        return re.compile("|".join(_under(*each).pattern for each in globs), re.DOTALL)
+
     def rows(self, name: str) -> Rows | None:
-        return self._declared(name)[1]
+        return self._declared(name)[1] if self._may_have_rows.fullmatch(name) else None
 
     def is_users_own(self, name: str) -> bool:
         return self._declared(name)[0] is None and not is_bookkeeping(name)

@@ -1,7 +1,8 @@
 """Start-up hook: what must happen before fairseq reads `--user-dir`.
 
 setup.py installs a copy of this file as a top-level module, which a .pth file imports. It does nothing until
-fairseq, hydra or omegaconf is imported. FAIRSEQ_CKPT_UPGRADE_STARTUP=0 turns it off. It imports nothing of the package.
+fairseq, or a package that it needs, is imported. FAIRSEQ_CKPT_UPGRADE_STARTUP=0 turns it off. It imports nothing of
+the package.
 """
 
 import os
@@ -53,6 +54,20 @@ def _resolve_our_name(utils: "Any") -> None:
     utils.import_user_module = import_user_module
 
 
+def _install_before_launching(initialize: "Any") -> None:
+    """fairseq-hydra-train starts its workers before it reads `user_dir`. This is its first call."""
+    original, done = initialize.add_defaults, []
+
+    def add_defaults(cfg: "Any") -> None:
+        if done or getattr(getattr(cfg, "common", None), "user_dir", None) != _PACKAGE:
+            original(cfg)
+            return
+        done.append(__import__(_PACKAGE).install())
+        initialize.add_defaults(cfg)  # which is patched by now
+
+    initialize.add_defaults = add_defaults
+
+
 def _restore_find_module(plugins: "Any") -> None:
     """hydra 1.0 loads its own plugins with `find_module`, which Python 3.12 removed. Only it sees that again."""
     import pkgutil
@@ -68,9 +83,33 @@ def _restore_find_module(plugins: "Any") -> None:
     plugins.pkgutil = SimpleNamespace(**{**vars(pkgutil), "walk_packages": walk_packages})
 
 
-_AFTER_IMPORT = {"fairseq.utils": _resolve_our_name}
+def _run_unscripted(execute: "Any", module: "Any") -> None:
+    """torch 2.16 has no `torch.jit.script`. These modules' functions compute the same without it."""
+    from torch import jit
+
+    if hasattr(jit, "script"):
+        execute(module)
+        return
+    vars(jit)["script"] = lambda function: function
+    try:
+        execute(module)
+    finally:
+        del vars(jit)["script"]
+
+
+def _then(change: "Any") -> "Any":
+    return lambda execute, module: (execute(module), change(module))
+
+
+# What runs each of these modules, given the function that would.
+_IMPORTERS = {
+    "fairseq.utils": _then(_resolve_our_name),
+    "fairseq.dataclass.initialize": _then(_install_before_launching),
+    "fairseq.models.model_utils": _run_unscripted,
+    "fairscale.experimental.nn.sync_batchnorm": _run_unscripted,
+}
 if sys.version_info >= (3, 12):
-    _AFTER_IMPORT["hydra.core.plugins"] = _restore_find_module
+    _IMPORTERS["hydra.core.plugins"] = _then(_restore_find_module)
 
 
 class _Watcher:
@@ -81,19 +120,14 @@ class _Watcher:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name in ("fairseq", "hydra", "omegaconf"):  # pytest's own finder takes hydra before we see it
             _allow_dataclass_defaults()
-        if name not in _AFTER_IMPORT:
+        if name not in _IMPORTERS:
             return None
         from importlib.machinery import PathFinder
 
         spec: Any = PathFinder.find_spec(name, path)
         if spec is not None:
             execute = spec.loader.exec_module
-
-            def exec_module(module: "Any") -> None:
-                execute(module)
-                _AFTER_IMPORT[name](module)
-
-            spec.loader.exec_module = exec_module
+            spec.loader.exec_module = lambda module: _IMPORTERS[name](execute, module)
         return spec
 
 

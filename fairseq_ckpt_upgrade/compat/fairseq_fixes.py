@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from fairseq import options
 from fairseq.distributed import utils as distributed_utils
+from omegaconf import OmegaConf, open_dict
 
 from ..errors import UpgradeError
 from .patching import Overlay, Patch, apply_patches, assign, swapped, wrap
@@ -72,6 +73,26 @@ def _give_mbarts_task_its_arguments() -> None:
     def construct(original: Any, self: Any, args: Any, *arguments: Any, **keywords: Any) -> None:
         original(self, args, *arguments, **keywords)
         vars(self).setdefault("args", args)
+
+
+def _let_hubert_ctc_build() -> None:
+    """After 0.12.2 its encoder reads a setting that only the seq2seq model has."""
+    from fairseq.models.hubert.hubert_asr import HubertEncoder
+
+    if "autoregressive" not in inspect.unwrap(HubertEncoder.__init__).__code__.co_names:
+        return
+
+    @wrap(HubertEncoder, "__init__", ["self", "cfg"])
+    def construct(original: Any, self: Any, cfg: Any, *arguments: Any, **keywords: Any) -> None:
+        if not OmegaConf.is_config(cfg) or "autoregressive" in cfg:
+            return original(self, cfg, *arguments, **keywords)
+        with open_dict(cfg):
+            cfg.autoregressive = False
+        try:
+            original(self, cfg, *arguments, **keywords)
+        finally:  # or it would be saved, and refused by the next load
+            with open_dict(cfg):
+                del cfg["autoregressive"]
 
 
 def _keep_layer_lists_as_text() -> None:
@@ -159,6 +180,7 @@ PATCHES = (
     Patch("lists of layers to keep", _keep_layer_lists_as_text),
     Patch("--bf16 without a TPU", _allow_bf16_without_tpu),
     Patch("mBART's finetuning task", _give_mbarts_task_its_arguments),
+    Patch("HuBERT with CTC", _let_hubert_ctc_build),
     Patch("cpu_adam with today's DeepSpeed", _fit_cpu_adam_to_deepspeed),
     Patch("the reason why EMA fails under FSDP", _explain_ema_under_fsdp),
 )

@@ -73,8 +73,8 @@ def _hook_problem() -> tuple[str, str]:
 
 def _fairseq_fix(failure: dict[str, Any], hooked: bool) -> str:
     error, lacking = failure["error"], (failure.get("lacks") or "").partition(".")[0]
-    if not hooked and ("mutable default" in error or "find_module" in error):
-        return "This fairseq is older than this Python. The start-up hook mends that, so turn it on."
+    if not hooked and any(sign in error for sign in ("mutable default", "find_module", "torch.jit")):
+        return "This fairseq is older than this Python or torch. The start-up hook mends that, so turn it on."
     if lacking and lacking != "fairseq":
         return install_hint(_DISTRIBUTIONS.get(lacking, lacking))
     if "is a folder with no package" in error:

@@ -1,4 +1,4 @@
-"""safetensors: one file, or several with the usual index. Written by the library, and read lazily."""
+"""safetensors: one file, or several with the usual index. Read and written a chunk at a time."""
 
 from __future__ import annotations
 
@@ -12,20 +12,22 @@ from typing import Any
 
 from ..checkpoint.record import RECORD_KEY
 from ..checkpoint.value import Checkpoint
-from ..errors import UpgradeError, import_extra
+from ..errors import UpgradeError
 from ..storage import limits
-from ..storage.atomic import Advance, Part, start_writing_back
+from ..storage.atomic import Advance, Part
 from ..storage.inputs import CUT, InputFile, Region, blaming, digest_of, open_input
+from ..storage.stream import streaming
 from ..tensors.lazy import LazyTensor, Weights
 from . import json_record
 from .torch_file.reader import name_other_file
 
 SINGLE = "model.safetensors"
 INDEX = SINGLE + ".index.json"
-# The library needs a file's tensors in memory together.
+_METADATA = "__metadata__"
 _FILE_BYTES = 256 << 20
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
-_DTYPES.update({"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8"})
+_DTYPES.update({"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8", "C64": "complex64"})
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def is_part(name: str) -> bool:
@@ -50,7 +52,7 @@ def _read_file(path: str) -> tuple[InputFile, Weights, dict[str, Any]]:
         if 8 + length > file.size:
             raise UpgradeError(CUT)
         header = json_record.parse_json(file.read(8, length))
-        metadata = dict(header.pop("__metadata__", None) or {})
+        metadata = dict(header.pop(_METADATA, None) or {})
         if len(header) > limits.TENSORS:
             raise limits.exceeded("tensors", limits.TENSORS)
         weights, position = {}, 0
@@ -103,26 +105,21 @@ def read_tensors(path: str, entry: str) -> tuple[Checkpoint, str | None]:
 
 
 def _write_file(name: str, weights: Weights, metadata: dict[str, str], folder: Path, advance: Advance) -> None:
-    import numpy as np
-
-    library = import_extra("safetensors", "safetensors")
-    buffers, specs = [], {}
-    for key, tensor in weights.items():
-        buffers.append(data := np.empty(tensor.nbytes, "u1"))
-        memory, position = data.data, 0
-        for chunk in tensor.chunks():
-            chunk.read_into(memory[position : position + chunk.nbytes])
-            position += chunk.nbytes
-            advance(chunk.nbytes)
-        specs[key] = library.TensorSpec(
-            dtype=tensor.dtype, shape=list(tensor.shape), data_ptr=data.ctypes.data, data_len=tensor.nbytes
-        )
-    try:
-        library.serialize_file(specs, folder / name, metadata=metadata)
-    except library.SafetensorError as error:
-        raise OSError(str(error)) from error
-    (folder / name).chmod(folder.stat().st_mode & 0o666)  # the library leaves it readable by its owner alone
-    start_writing_back(folder / name)
+    """The library's own writer needs each tensor whole."""
+    if unknown := [key for key, tensor in weights.items() if tensor.dtype not in _CODES or key == _METADATA]:
+        raise UpgradeError(f"safetensors has no place for {unknown[0]} ({weights[unknown[0]].dtype}). Use --to dcp.")
+    ordered = sorted(weights.items(), key=lambda item: (-item[1].itemsize, item[0]))  # so each is aligned
+    header: dict[str, Any] = {_METADATA: metadata}
+    size = 0
+    for key, tensor in ordered:
+        place = [size, size := size + tensor.nbytes]
+        header[key] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": place}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    with streaming(folder / name, 8 + len(text) + size, advance) as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for _, tensor in ordered:
+            stream.copy(tensor)
 
 
 def in_files(values: dict[Any, Any], limit: int) -> list[dict[Any, Any]]:
@@ -138,7 +135,6 @@ def in_files(values: dict[Any, Any], limit: int) -> list[dict[Any, Any]]:
 
 def write_tensors(weights: Weights, checkpoint: Checkpoint) -> tuple[list[Part], str]:
     """The parts that write `weights` with the checkpoint's record, and the file by which the others are found."""
-    import_extra("safetensors", "safetensors", "TensorSpec")
     files = in_files(weights, _FILE_BYTES)
     names = [f"model-{n + 1:05d}-of-{len(files):05d}.safetensors" for n in range(len(files))] if files[1:] else [SINGLE]
     # A script that edits a file keeps its origin, so several files also say which bytes they were made from.

@@ -12,7 +12,8 @@ from typing import Any
 from ..formats.fairseq_file.shards import Disk
 from ..formats.torch_file.reader import TorchFile
 from ..opening import exists
-from ..storage.inputs import InputFile, Region, blaming, regions_of
+from ..storage.checksums import Stretch
+from ..storage.inputs import InputFile, Region, blaming, pool_stretches, regions_of, stretches_of
 from ..tensors.derived import Derived
 from ..tensors.lazy import LazyTensor, Literal, Run, Source, Zeros
 from .cluster import Cluster
@@ -196,23 +197,20 @@ class Transfer(Disk):
             self.cluster.lead(rank, functools.partial(fetch, keys))
 
     def verify(self, tensors: Iterable[LazyTensor]) -> None:
-        """Collective. Each checksum is finished by one rank that sees its file, if possible one that has begun it."""
+        """Collective. The ranks pool what they have read. One that sees the file reads what none has."""
         regions = [region for region in regions_of(tensors) if region.crc is not None]
         files = list(dict.fromkeys(region.file for region in regions))
 
-        def progress() -> tuple[set[str], dict[int, int]]:
+        def progress() -> tuple[set[str], dict[int, list[Stretch]]]:
             rank = self.cluster.rank
             seen = {f.path for f in files if (f.attach() if self._owner(f.path) == rank else f.is_attached)}
-            return seen, {n: each.checked for n, each in enumerate(regions) if each.checked and each.file.path in seen}
+            return seen, stretches_of(regions)
 
         ranks = self.cluster.together(progress)
-        loads = [0] * len(ranks)
+        pool_stretches(regions, (stretches for _, stretches in ranks))
         own = []
         for index, region in enumerate(regions):
             path = region.file.path
             able = [rank for rank, (seen, _) in enumerate(ranks) if path in seen] or [self._owner(path)]
-            left = {rank: region.length - ranks[rank][1].get(index, 0) for rank in able}
-            rank = min(able, key=lambda rank: (left[rank], loads[rank]))
-            loads[rank] += left[rank]
-            own += [region] if rank == self.cluster.rank else []
+            own += [region] if able[index % len(able)] == self.cluster.rank else []
         self.cluster.together(lambda: list(map(Region.verify, own)))

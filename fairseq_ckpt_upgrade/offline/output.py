@@ -14,7 +14,8 @@ from ..checkpoint.value import Checkpoint
 from ..errors import UpgradeError
 from ..report import Report, few
 from ..storage.atomic import Advance, Destination, Part, sync, writing
-from ..storage.inputs import Region
+from ..storage.checksums import Stretch
+from ..storage.inputs import Region, pool_stretches, stretches_of
 
 
 def launched_rank() -> tuple[int, int]:
@@ -40,6 +41,12 @@ def text_part(names: Sequence[str], text: str) -> Part:
     return write
 
 
+def _verify(regions: Sequence[Region]) -> None:
+    """In two threads, for what was not read on the way: optimizer state that is left out, for one."""
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda first: list(map(Region.verify, regions[first::2])), (0, 1)))
+
+
 @dataclass
 class Output:
     destination: Destination
@@ -56,9 +63,10 @@ class Output:
         with writing(self.destination.path):
             for part in self.parts[rank::size]:
                 part(folder, advance)
-        regions = [region for source in self.sources for file in source.files for region in file.regions]
-        with ThreadPoolExecutor(2) as pool:
-            list(pool.map(Region.verify, regions[rank::size]))
+
+    @property
+    def _checksummed(self) -> list[Region]:
+        return [r for source in self.sources for file in source.files for r in file.regions if r.crc is not None]
 
     def check(self, report: str | None, dry_run: bool) -> None:
         """Refuse now what would otherwise be refused after the work."""
@@ -83,6 +91,7 @@ class Output:
         else:
             with self.destination.staged() as folder:
                 self._write_share(folder, advance)
+                _verify(self._checksummed)
                 self.finish(folder)
         if removed := self.destination.removed:
             self.report.notes.append(f"Removed, as parts of the output that was there: {few(removed, 20)}.")
@@ -95,7 +104,9 @@ class Output:
         dist.init_process_group("gloo")
         cluster = Cluster()
 
-        def share(folder: Path) -> None:
+        regions = self._checksummed
+
+        def share(folder: Path) -> dict[int, list[Stretch]]:
             if not folder.is_dir():
                 raise UpgradeError(
                     f"rank {cluster.rank} can't see it. Write to a shared folder.", path=self.destination.path
@@ -104,11 +115,13 @@ class Output:
             with writing(self.destination.path):  # only the machine that wrote a file can flush it
                 for path in folder.iterdir():
                     sync(path)
+            return stretches_of(regions)
 
         try:
             with contextlib.ExitStack() as publication:
                 folder = cluster.lead(0, lambda: publication.enter_context(self.destination.staged()))
-                cluster.together(lambda: share(folder))
+                pool_stretches(regions, cluster.together(lambda: share(folder)))
+                cluster.together(lambda: _verify(regions[cluster.rank :: cluster.size]))
                 cluster.lead(0, lambda: self.finish(folder))
                 cluster.lead(0, publication.close)
         finally:

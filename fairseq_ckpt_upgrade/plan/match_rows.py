@@ -47,14 +47,17 @@ def _sides_of_unknown_model(draft: Draft, target: Target, structure: Structure) 
 
 def _sides(draft: Draft, upgraded: Weights, structure: Structure) -> list[_Side]:
     target, weights = draft.request.target, draft.weights
-    in_file = {tensor: name for name, tensor in reversed(upgraded.items())}
+    in_file = {} if upgraded == weights else {tensor: name for name, tensor in reversed(upgraded.items())}
     sides: dict[tuple[str, str], _Side] = {}
     heads = [tasks.labelled_head(each.settings) for each in (draft.checkpoint, target) if each]
     for name, tensor in weights.items():
-        was = name if upgraded.get(name) == tensor else in_file.get(tensor, name)
-        old, new = structure.rows(was), structure.rows(name)
-        rows, key = new or old, (old.side if old else side_of(was), new.side if new else side_of(name))
-        if rows is None or not tensor.shape or (target and key[1] not in target.vocabularies):
+        was = in_file.get(tensor, name) if in_file and upgraded.get(name) != tensor else name
+        new = structure.rows(name)
+        old = new if was == name else structure.rows(was)
+        if (rows := new or old) is None or not tensor.shape:
+            continue
+        key = (old.side if old else side_of(was), new.side if new else side_of(name))
+        if target and key[1] not in target.vocabularies:
             continue
         by_symbol = rows.kind == "each"
         spec = target.tensors.get(name) if target else None
@@ -84,7 +87,9 @@ def _place_users_own(draft: Draft, structure: Structure, matched: list[tuple[_Si
     target, weights = draft.request.target, draft.weights
     placed = {name for side, _ in matched for name in side.movable}
     judged = placed.union(*(side.bound for side, _ in matched))
-    own = [name for name in weights if name not in judged and structure.is_users_own(name)]
+    lengths = {side.rows for side, _ in matched}
+    as_long = (name for name, tensor in weights.items() if name not in judged and lengths.intersection(tensor.shape))
+    own = [name for name in as_long if structure.is_users_own(name)]
     widths = {n for name in placed for n in weights[name].shape[1:]}
     widths.update(n for name in weights.keys() - placed - set(own) for n in weights[name].shape)
     widths.update(n for name in own for n in weights[name].shape[1:])

@@ -16,7 +16,7 @@ from ..checkpoint.settings import as_envelope, read_settings, with_settings
 from ..checkpoint.ties import shared_storage
 from ..checkpoint.value import Checkpoint
 from ..report import few
-from ..rules.index import QUANTIZATION, apply_built_in
+from ..rules.index import BUILT_IN, QUANTIZATION, apply_built_in
 from ..rules.legacy import Context
 from ..vocabulary.data_folder import DataFolder
 from . import moved_paths
@@ -79,10 +79,12 @@ class Repair:
 
     def _ties_as_they_are(self) -> dict[str, Any]:
         """Quantization replaces one name of a tie, and the others go on training by themselves."""
-        weights, rules = apply_built_in(self.checkpoint.weights, Context(self.checkpoint.settings))
-        main = Structure(weights).main
+        context = Context(self.checkpoint.settings)
+        if not any(BUILT_IN[QUANTIZATION](self.checkpoint.weights, context)):
+            return {}
+        weights, _ = apply_built_in(self.checkpoint.weights, context)
         shapes = {name: tensor.shape for name, tensor in weights.items()}
-        if QUANTIZATION not in rules or main is None:
+        if (main := Structure(weights).main) is None:
             return {}
         found = measure(main.ties, shapes, {**self.checkpoint.ties, **shared_storage(weights)}, {})
         found.update({tie.implied_by: False for tie in main.ties if tie.implied_by and not found[tie.when]})

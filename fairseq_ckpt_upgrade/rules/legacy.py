@@ -35,8 +35,9 @@ class Context:
 
 def _ending(weights: Weights, suffix: str) -> Iterator[tuple[str, str]]:
     """Each name that ends in the whole components `suffix`, with what stands before them."""
-    for name in weights:
-        if name == suffix or name.endswith("." + suffix):
+    dotted = "." + suffix
+    for name in [name for name in weights if suffix in name]:
+        if name == suffix or name.endswith(dotted):
             yield name, name[: -len(suffix)]
 
 
@@ -124,7 +125,7 @@ def rename_unequal_attention(weights: Weights, context: Context) -> Changes:
 def name_layer_norms(weights: Weights, context: Context) -> Changes:
     """Encoder layers numbered their norms up to 0.6, and decoder layers in 0.5."""
     for name, tensor in weights.items():
-        match = re.fullmatch(r"(.*)layer_norms\.([0-2])\.(weight|bias)", name)
+        match = re.fullmatch(r"(.*)layer_norms\.([0-2])\.(weight|bias)", name) if "norms" in name else None
         if match and f"{match[1]}self_attn.out_proj.weight" in weights and not context.wants(name):
             crosses = f"{match[1]}encoder_attn.out_proj.weight" in weights
             norms = ["self_attn", *(["encoder_attn"] if crosses else []), "final"]

@@ -11,16 +11,12 @@ import struct
 import threading
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Callable
 
 from ..errors import UpgradeError
 from ..tensors.lazy import CHUNK_BYTES, LazyTensor, Source
-
-try:
-    from zlib_ng.zlib_ng import crc32 as crc32
-except ImportError:  # the plugin also runs uninstalled, with only what fairseq brings
-    from zlib import crc32 as crc32
+from .checksums import Stretch, Stretches
 
 AGAIN = "Copy or download it again."
 CUT = f"it is cut short. {AGAIN}"
@@ -132,35 +128,50 @@ class InputFile:
 
 
 class Region(Source):
-    """One storage in a file. Reads in order advance its checksum, so that a copy needs no second pass."""
+    """One storage in a file. Reading it also takes its checksum, so that a copy needs no second pass."""
 
     def __init__(self, file: InputFile, name: str, start: int = 0, length: int = 0, crc: int | None = None) -> None:
         self.file, self.name, self.start, self.length, self.crc = file, name, start, length, crc
-        self._checked = (0, 0)
+        self._seen: Stretches | None = None
         file.regions.append(self)
+
+    @property
+    def allows_threads(self) -> bool:
+        return self.file.relay is None
+
+    @property
+    def seen(self) -> Stretches:
+        self._seen = self._seen or Stretches(self.length)
+        return self._seen
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.file.read_into(self.start + offset, buffer)
-        checked, crc = self._checked
-        if self.crc is not None and offset <= checked < offset + len(buffer):
-            self._checked = (offset + len(buffer), crc32(buffer[checked - offset :], crc))
+        if self.crc is not None:
+            self.seen.note(offset, buffer)
 
-    @property
-    def checked(self) -> int:
-        """Bytes that the checksum has seen."""
-        return self._checked[0]
+    def _chunks(self, start: int, stop: int) -> Iterator[memoryview]:
+        buffer = memoryview(bytearray(min(CHUNK_BYTES, stop - start)))
+        for offset in range(start, stop, CHUNK_BYTES):
+            self.file.read_into(self.start + offset, buffer[: stop - offset])
+            yield buffer[: stop - offset]
 
     def verify(self) -> None:
         """Read what the checksum hasn't seen yet, and compare."""
-        if self.crc is None:
-            return
-        buffer = memoryview(bytearray(min(CHUNK_BYTES, self.length - self._checked[0])))
-        while (checked := self._checked[0]) < self.length:
-            self.read_into(checked, buffer[: self.length - checked])
-        if self._checked[1] != self.crc:
+        if self.crc is not None and self.seen.total(self._chunks) != self.crc:
             raise UpgradeError(
                 f"it is damaged: the checksum of {self.name} is wrong. Copy or download it again.", path=self.file.path
             )
+
+
+def stretches_of(regions: Sequence[Region]) -> dict[int, list[Stretch]]:
+    """What this process has read of them, by their index, for `pool_stretches` in another."""
+    return {index: known for index, region in enumerate(regions) if (known := region.seen.known())}
+
+
+def pool_stretches(regions: Sequence[Region], each_ranks: Iterable[dict[int, list[Stretch]]]) -> None:
+    for stretches in each_ranks:
+        for index, known in stretches.items():
+            regions[index].seen.add(known)
 
 
 def regions_of(tensors: Iterable[LazyTensor]) -> list[Region]:

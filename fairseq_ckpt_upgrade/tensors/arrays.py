@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from .dtypes import DTYPES, is_float
 from .lazy import CHUNK_BYTES, LazyTensor
+from .threads import BLOCK_BYTES, blocks, in_shares
 
 _CHUNK_ELEMENTS = CHUNK_BYTES // 8
+_INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
 
 
 def decode(data: Any, dtype: str) -> np.ndarray:
@@ -33,29 +36,45 @@ def to_array(tensor: LazyTensor) -> np.ndarray:
     return decode(tensor.read(), tensor.dtype).reshape(tensor.shape)
 
 
-def overflowed(before: np.ndarray, after: np.ndarray) -> bool:
-    infinite = np.isinf(after)
-    return bool(infinite.any() and np.isfinite(before[infinite]).any())
+def is_finite(data: Any, dtype: str) -> bool:
+    """By the bits, which is many times faster than numpy's own test of half precision."""
+    size, infinity = DTYPES[dtype].size, _INFINITY[dtype]
+    positive, negative = np.frombuffer(data, f"<i{size}"), np.frombuffer(data, f"<u{size}")
+    return int(positive.max(initial=0)) < infinity and int(negative.max(initial=0)) < infinity | 1 << (8 * size - 1)
+
+
+def overflowed(before: np.ndarray, data: Any, dtype: str) -> bool:
+    """Whether `before` had a number where `data` is infinite."""
+    if not is_float(dtype) or is_finite(data, dtype):
+        return False
+    return bool(np.isfinite(before[np.isinf(decode(data, dtype))]).any())
+
+
+def _largest_gap(a: np.ndarray, b: np.ndarray) -> float:
+    wide = "c16" if "c" in (a.dtype.kind, b.dtype.kind) else "f8"
+    with np.errstate(invalid="ignore"):
+        gaps = np.abs(np.subtract(a, b, dtype=wide))
+        if not math.isnan(largest := float(gaps.max())):
+            return largest
+        differing = (a != b) & ~(np.isnan(a) & np.isnan(b))
+        return float(np.nan_to_num(gaps[differing], nan=math.inf, posinf=math.inf).max(initial=0.0))
 
 
 def largest_difference(first: LazyTensor, second: LazyTensor, stop_early: bool = False) -> float:
     """Of two tensors of one size. NaN equals NaN, and is infinitely far from a number."""
-    if first.resolved() == second.resolved():
+    if (first := first.resolved()) == (second := second.resolved()):
         return 0.0
-    largest = 0.0
-    for left, right in zip(first.chunks(_CHUNK_ELEMENTS), second.chunks(_CHUNK_ELEMENTS)):
-        left_data, right_data = left.read(), right.read()
-        if left.dtype == right.dtype and left_data == right_data:
-            continue
-        with np.errstate(invalid="ignore"):
-            wide = "c16" if "complex" in left.dtype + right.dtype else "f8"
-            a, b = decode(left_data, left.dtype).astype(wide), decode(right_data, right.dtype).astype(wide)
-            differing = (a != b) & ~(np.isnan(a) & np.isnan(b))
-            gaps = np.nan_to_num(np.abs(a - b)[differing], nan=math.inf, posinf=math.inf)
-        largest = max(largest, float(gaps.max(initial=0.0)))
-        if largest and stop_early:
-            break
-    return largest
+
+    def compare(start: int, stop: int) -> float:
+        largest, step = 0.0, BLOCK_BYTES // first.itemsize
+        for left, right in zip(blocks(first, start, stop, step), blocks(second, start, stop, step)):
+            if first.dtype != second.dtype or left != right:
+                largest = max(largest, _largest_gap(decode(left, first.dtype), decode(right, second.dtype)))
+            if largest and stop_early:
+                break
+        return largest
+
+    return max(in_shares(compare, first, second))
 
 
 def mean_row(tensor: LazyTensor) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any
 from ..errors import UpgradeError
 from .dtypes import DTYPES
 from .lazy import CHUNK_BYTES, LazyTensor, Source, concatenate
+from .threads import blocks, in_shares
 
 
 class Derived(Source):
@@ -38,6 +39,12 @@ def _gather(view: Strided) -> memoryview:
     return memoryview(np.lib.stride_tricks.as_strided(base, view.shape, [s * size for s in view.strides]).tobytes())
 
 
+@functools.lru_cache(maxsize=1024)
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides of a contiguous tensor."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Elements from a view's first to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)) if all(shape) else 0
@@ -57,7 +64,7 @@ def box(tensor: LazyTensor, offsets: Sequence[int], sizes: Sequence[int]) -> Laz
     cut = [axis for axis, size in enumerate(sizes) if size != tensor.shape[axis]]
     if not cut or not all(sizes):
         return LazyTensor.zeros(tensor.dtype, sizes) if cut else tensor
-    strides = [math.prod(tensor.shape[axis + 1 :]) for axis in range(len(sizes))]
+    strides = row_major(tensor.shape)
     first = sum(offset * stride for offset, stride in zip(offsets, strides))
     indices = itertools.product(*map(range, sizes[: cut[-1]]))
     starts = (first + sum(i * stride for i, stride in zip(index, strides)) for index in indices)
@@ -73,11 +80,18 @@ class Cast(Derived):
         from . import arrays
 
         size = DTYPES[self.dtype].size
-        values = arrays.to_array(self.base.elements(offset // size, (offset + len(buffer)) // size))
-        data = arrays.encode(values, self.dtype)
-        if arrays.overflowed(values, arrays.decode(data, self.dtype)):
-            raise UpgradeError(f"{self.name} has values too large for {self.dtype}. Use bfloat16 or float32.")
-        buffer[:] = data
+        wanted = self.base.elements(offset // size, (offset + len(buffer)) // size).resolved()
+
+        def convert(start: int, stop: int) -> None:
+            for block in blocks(wanted, start, stop):
+                values = arrays.decode(block, wanted.dtype)
+                data = arrays.encode(values, self.dtype)
+                if arrays.overflowed(values, data, self.dtype):
+                    raise UpgradeError(f"{self.name} has values too large for {self.dtype}. Use bfloat16 or float32.")
+                buffer[start * size : start * size + len(data)] = data
+                start += len(values)
+
+        in_shares(convert, wanted)
 
 
 def cast(tensor: LazyTensor, dtype: str, name: str) -> LazyTensor:

@@ -11,7 +11,6 @@ import itertools
 import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Callable, Dict, NamedTuple
 
 from .dtypes import DTYPES
@@ -21,6 +20,11 @@ CHUNK_BYTES = 4 << 20
 
 class Source:
     """Bytes that can be read at any offset."""
+
+    @property
+    def allows_threads(self) -> bool:
+        """Whether several threads may read it at once."""
+        return False
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         raise NotImplementedError
@@ -98,6 +102,16 @@ def _read_runs(runs: Iterable[Run], buffer: memoryview) -> None:
         position += length
 
 
+def _unlabelled(runs: Iterable[Run]) -> list[Run]:
+    found = []
+    for run in runs:
+        if isinstance(run.source, Labelled):
+            found += _unlabelled(run.source.tensor.cut(run.offset, run.offset + run.length))
+        else:
+            found.append(run)
+    return found
+
+
 def _joined(runs: Iterable[Run]) -> tuple[Run, ...]:
     result: list[Run] = []
     for run in runs:
@@ -109,17 +123,38 @@ def _joined(runs: Iterable[Run]) -> tuple[Run, ...]:
     return tuple(result)
 
 
-@dataclass(frozen=True)
 class LazyTensor:
-    """A contiguous, little-endian tensor. Two are equal when they are the same bytes of the same sources."""
+    """A contiguous, little-endian tensor. Two are equal when they are the same bytes of the same sources.
 
-    dtype: str
-    shape: tuple[int, ...]
-    runs: tuple[Run, ...]
+    It never changes. A plan makes many for each tensor of a file, so it is no dataclass, which would be slower.
+    """
+
+    __slots__ = ("_ends", "dtype", "itemsize", "nbytes", "numel", "runs", "shape")
+
+    def __init__(self, dtype: str, shape: tuple[int, ...], runs: tuple[Run, ...]) -> None:
+        self.dtype, self.shape, self.runs = dtype, shape, runs
+        self.numel, self.itemsize = math.prod(shape), DTYPES[dtype].size
+        self.nbytes = self.numel * self.itemsize
+        self._ends: list[int] | None = None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, LazyTensor):
+            return NotImplemented
+        return self.runs == other.runs and self.dtype == other.dtype and self.shape == other.shape
+
+    def __hash__(self) -> int:
+        return hash((self.dtype, self.shape, self.runs))
+
+    def __repr__(self) -> str:
+        return f"LazyTensor({self.dtype}, {list(self.shape)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LazyTensor, (self.dtype, self.shape, self.runs)
 
     @classmethod
     def over(cls, source: Source, dtype: str, shape: Sequence[int]) -> LazyTensor:
-        return cls.of_runs(dtype, shape, [Run(source, 0, math.prod(shape) * DTYPES[dtype].size)])
+        nbytes = math.prod(shape) * DTYPES[dtype].size
+        return cls(dtype, tuple(shape), (Run(source, 0, nbytes),) if nbytes else ())
 
     @classmethod
     def of_runs(cls, dtype: str, shape: Sequence[int], runs: Iterable[Run]) -> LazyTensor:
@@ -134,41 +169,30 @@ class LazyTensor:
         data = struct.pack("<" + DTYPES[dtype].struct_code, value)
         return cls.over(Literal(data[-DTYPES[dtype].size :]), dtype, shape)
 
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def itemsize(self) -> int:
-        return DTYPES[self.dtype].size
-
-    @property
-    def nbytes(self) -> int:
-        return self.numel * self.itemsize
-
-    @functools.cached_property
-    def _ends(self) -> list[int]:
-        return list(itertools.accumulate(run.length for run in self.runs))
-
-    def cut(self, start: int, stop: int) -> Iterator[Run]:
+    def cut(self, start: int, stop: int) -> Sequence[Run]:
         """The runs that hold bytes `start:stop`."""
         if not 0 <= start <= stop <= self.nbytes:
             raise IndexError(f"bytes {start}:{stop} of {self.nbytes}")
-        index = bisect.bisect_right(self._ends, start)
-        while start < stop:
-            source, offset, length = self.runs[index]
-            end = self._ends[index]
-            taken = min(stop, end) - start
-            yield Run(source, offset + length - (end - start), taken)
-            start += taken
-            index += 1
+        if stop - start in (0, self.nbytes):
+            return self.runs if start < stop else ()
+        if len(self.runs) == 1:
+            return (Run(self.runs[0].source, self.runs[0].offset + start, stop - start),)
+        ends = self._ends = self._ends or list(itertools.accumulate(run.length for run in self.runs))
+        first, last = bisect.bisect_right(ends, start), bisect.bisect_left(ends, stop)
+        runs = list(self.runs[first : last + 1])
+        source, offset, length = runs[-1]
+        runs[-1] = Run(source, offset, length - (ends[last] - stop))
+        skipped = start - (ends[first] - self.runs[first].length)
+        runs[0] = Run(runs[0].source, runs[0].offset + skipped, runs[0].length - skipped)
+        return runs
 
     def elements(self, start: int, stop: int) -> LazyTensor:
         return LazyTensor(self.dtype, (stop - start,), tuple(self.cut(start * self.itemsize, stop * self.itemsize)))
 
     def rows(self, start: int, stop: int) -> LazyTensor:
         width = math.prod(self.shape[1:])
-        return self.elements(start * width, stop * width).reshape((stop - start, *self.shape[1:]))
+        runs = self.cut(start * width * self.itemsize, stop * width * self.itemsize)
+        return LazyTensor(self.dtype, (stop - start, *self.shape[1:]), tuple(runs))
 
     def reshape(self, shape: Sequence[int]) -> LazyTensor:
         if math.prod(shape) != self.numel:
@@ -182,15 +206,8 @@ class LazyTensor:
 
     def resolved(self) -> LazyTensor:
         """The same tensor without labels."""
-
-        def expand(runs: Iterable[Run]) -> Iterator[Run]:
-            for run in runs:
-                if isinstance(run.source, Labelled):
-                    yield from expand(run.source.tensor.cut(run.offset, run.offset + run.length))
-                else:
-                    yield run
-
-        return LazyTensor.of_runs(self.dtype, self.shape, expand(self.runs))
+        runs = _unlabelled(self.runs)
+        return LazyTensor(self.dtype, self.shape, _joined(runs) if runs[1:] else tuple(runs))
 
     def read_into(self, buffer: memoryview) -> None:
         _read_runs(self.runs, buffer)

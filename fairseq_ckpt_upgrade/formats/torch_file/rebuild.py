@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Dict
 from ...checkpoint.objects import Constructed, Size, StoredDictionary
 from ...errors import UpgradeError
 from ...storage import limits
-from ...tensors.derived import as_strided, negated, reach
+from ...tensors.derived import as_strided, negated, reach, row_major
 from ...tensors.lazy import LazyTensor
 from .unpickle import Global, Instance, StorageOpener, record_pickle
 
@@ -154,7 +154,9 @@ class _Rebuilder:
 
 def _with_flags(tensor: LazyTensor, flags: Any = None) -> LazyTensor:
     """torch saves a lazily negated or conjugated tensor as its storage and a flag."""
-    names = {name for name, value in (flags or {}).items() if value}
+    if not flags:
+        return tensor
+    names = {name for name, value in flags.items() if value}
     if unknown := names - {"neg", "conj"}:
         raise UpgradeError(f"a tensor has the flag {min(map(str, unknown))}, which we don't read. Save a clone of it.")
     return negated(tensor, real="neg" in names, imaginary=len(names) == 1) if names else tensor
@@ -163,8 +165,11 @@ def _with_flags(tensor: LazyTensor, flags: Any = None) -> LazyTensor:
 def _tensor(storage: Any, offset: Any, shape: Any, strides: Any) -> LazyTensor:
     if len(shape) != len(strides) or len(shape) > limits.DIMENSIONS or not isinstance(storage, LazyTensor):
         raise ValueError("a tensor has no valid storage or shape")
-    if not all(type(n) is int and 0 <= n < 1 << 62 for n in (offset, *shape, *strides)):
+    numbers = (offset, *shape, *strides)
+    if {*map(type, numbers)} != {int} or min(numbers) < 0 or max(numbers) >= 1 << 62:
         raise ValueError("a tensor has no valid offset, shape or strides")
+    if not offset and 0 < math.prod(shape) == storage.numel and tuple(strides) == row_major(tuple(shape)):
+        return storage.reshape(shape)
     if all(shape) and offset + reach(shape, strides) > storage.numel:
         raise UpgradeError(f"it is damaged: a tensor of shape {list(shape)} reaches outside its storage.")
     if math.prod(size or 1 for size in shape) > max(storage.numel, limits.REPEATED_ELEMENTS):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import math
 import pickle
@@ -13,11 +14,11 @@ from typing import Any, BinaryIO, Callable, NamedTuple
 
 from ...checkpoint.objects import Constructed, Scalar, Size, StoredDictionary, Tied
 from ...storage.atomic import Advance
+from ...tensors.derived import row_major
 from ...tensors.dtypes import DTYPES
 from ...tensors.lazy import LazyTensor, Literal
-from .zip_writer import write_zip
+from .zip_writer import RECORD_BYTES, write_zip
 
-_RECORD_BYTES = 190
 _LONG_TEXT = 1024
 
 
@@ -28,9 +29,26 @@ class _Name(NamedTuple):
     name: str
 
 
-class _Storage(NamedTuple):
-    key: str
-    tensor: LazyTensor
+def _text(value: str) -> bytes:
+    data = value.encode("utf-8", "surrogatepass")
+    return pickle.BINUNICODE + len(data).to_bytes(4, "little") + data
+
+
+def _plain(value: Any) -> bytes:
+    """The instructions for a value, without the pickle's start and end."""
+    pickler = pickle.Pickler(stream := io.BytesIO(), 2)
+    pickler.fast = True
+    pickler.dump(value)
+    return stream.getvalue()[2:-1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _tensor_call(dtype: str, shape: tuple[int, ...]) -> tuple[bytes, bytes]:
+    """The call that rebuilds a tensor, before and after its storage's key."""
+    before = b"ctorch._utils\n_rebuild_tensor_v2\n((%bctorch\n%b\n" % (_text("storage"), DTYPES[dtype].storage.encode())
+    storage = _text("cpu") + _plain(math.prod(shape)) + pickle.TUPLE + pickle.BINPERSID
+    others = b"".join(map(_plain, (0, shape, row_major(shape), False, OrderedDict())))
+    return before, storage + others + pickle.TUPLE + pickle.REDUCE
 
 
 class _Pickler(pickle._Pickler):
@@ -39,23 +57,21 @@ class _Pickler(pickle._Pickler):
     def __init__(self, stream: BinaryIO) -> None:
         super().__init__(stream, protocol=2)
         self.fast = True  # a memo by identity would make the bytes depend on which objects are shared
-        self.storages: dict[str | int, _Storage] = {}
+        # By the parameter's name, or a number: the storage's key and its values.
+        self.storages: dict[str | int, tuple[int, LazyTensor]] = {}
         self._texts: dict[str, int] = {}
 
-    def persistent_id(self, value: Any) -> Any:
-        if not isinstance(value, _Storage):
-            return None
-        return "storage", _Name("torch", DTYPES[value.tensor.dtype].storage), value.key, "cpu", value.tensor.numel
-
     def save(self, value: Any, save_persistent_id: bool = True) -> None:
-        if isinstance(value, _Name):
+        if type(value) is str and len(value) <= _LONG_TEXT:
+            self.write(_text(value))
+        elif isinstance(value, Tied):
+            self._tensor(value.name, value.tensor)
+        elif isinstance(value, _Name):
             self.write(pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode())
         elif isinstance(value, Scalar):
             self.save(LazyTensor.of_number(value.value, value.dtype))
         elif isinstance(value, LazyTensor):
             self._tensor(len(self.storages), value)
-        elif isinstance(value, Tied):
-            self._tensor(value.name, value.tensor)
         elif isinstance(value, Size):
             self._call(_Name("torch", "Size"), (tuple(value),))
         elif isinstance(value, Constructed):
@@ -75,10 +91,9 @@ class _Pickler(pickle._Pickler):
                 self.write(pickle.LONG_BINPUT + struct.pack("<I", self._texts.setdefault(value, len(self._texts))))
 
     def _tensor(self, owner: str | int, tensor: LazyTensor) -> None:
-        storage = self.storages.setdefault(owner, _Storage(str(len(self.storages)), tensor))
-        strides = tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape)))
-        arguments: tuple[Any, ...] = (storage, 0, tuple(tensor.shape), strides, False, OrderedDict())
-        self._call(_Name("torch._utils", "_rebuild_tensor_v2"), arguments)
+        key, _ = self.storages.setdefault(owner, (len(self.storages), tensor))
+        before, after = _tensor_call(tensor.dtype, tensor.shape)
+        self.write(before + _text(str(key)) + after)
 
     def _call(self, name: _Name, arguments: tuple[Any, ...], instruction: bytes = pickle.REDUCE) -> None:
         self.save(name)
@@ -99,12 +114,12 @@ class TorchArchive:
         pickler = _Pickler(stream)
         pickler.dump(content)
         self._pickle = stream.getvalue()
-        self.tensors = [storage.tensor for storage in pickler.storages.values()]
+        self.tensors = [tensor for _, tensor in pickler.storages.values()]
 
     @property
     def nbytes(self) -> int:
         """Nearly: the zip's own headers vary a little."""
-        return len(self._pickle) + sum(tensor.nbytes + _RECORD_BYTES for tensor in self.tensors)
+        return len(self._pickle) + sum(tensor.nbytes + RECORD_BYTES for tensor in self.tensors)
 
     def write(self, path: Path, advance: Advance) -> None:
         small = {"data.pkl": self._pickle, "byteorder": b"little", "version": b"3\n"}

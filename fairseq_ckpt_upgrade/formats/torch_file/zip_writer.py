@@ -1,74 +1,70 @@
-"""Lazy tensors as the aligned, uncompressed records of a zip file. One thread reads while another writes."""
+"""Lazy tensors as the aligned, uncompressed records of a zip file.
+
+zipfile's checksum is slower than a disk, and its headers take longer than a small tensor's data.
+"""
 
 from __future__ import annotations
 
-import collections
 import hashlib
 import os
 import struct
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ...storage.atomic import Advance, start_writing_back
-from ...storage.inputs import crc32
-from ...tensors.lazy import CHUNK_BYTES, LazyTensor
+from ...storage.atomic import Advance
+from ...storage.stream import streaming
+from ...tensors.lazy import LazyTensor
 
 # How the comment of a shard begins. The number is its version.
 STAMP = b"fairseq_ckpt_upgrade set 1 "
+# About what a record takes beyond its data.
+RECORD_BYTES = 190
 _ALIGNMENT = 64
-_BUFFERS = 4
-_WRITE_BACK_BYTES = 16 << 20
-# Below this, handing a chunk to the other thread costs more than reading it.
-_SMALL_BYTES = 64 << 10
+# Version 4.5, no flags, stored, and the first day of 1980.
+_COMMON = struct.pack("<5H", 45, 0, 0, 0, 33)
+_LOCAL = struct.Struct("<4s10s3I2H")
+_CENTRAL = struct.Struct("<4sH10s3I5H2I")
+_CRC_OFFSET = 14
+_MADE_ON_UNIX = 3 << 8 | 45
+# A larger number stands in a zip64 field, and this mark in its place.
+_LARGEST, _ELSEWHERE = (1 << 31) - 1, 0xFFFFFFFF
 
 
-def _read(chunk: LazyTensor, buffer: memoryview) -> memoryview:
-    chunk.read_into(buffer[: chunk.nbytes])
-    return buffer[: chunk.nbytes]
+def _local_header(name: bytes, size: int, offset: int) -> bytes:
+    """An extra field pads it, so that the data is aligned."""
+    gap = -(offset + _LOCAL.size + len(name) + 24) % _ALIGNMENT
+    start = _LOCAL.pack(b"PK\3\4", _COMMON, 0, _ELSEWHERE, _ELSEWHERE, len(name), 24 + gap)
+    return start + name + struct.pack("<2sH", b"FB", gap) + bytes(gap) + struct.pack("<2H2Q", 1, 16, size, size)
 
 
-def _read_ahead(chunks: Iterable[LazyTensor], pool: ThreadPoolExecutor, size: int) -> Iterator[memoryview]:
-    """Each chunk's bytes, valid until the next is asked for. Only one thread reads at a time."""
-    buffers = [memoryview(bytearray(size)) for _ in range(_BUFFERS)]
-    pending: collections.deque[Future[memoryview]] = collections.deque()
-    for index, chunk in enumerate(chunks):
-        if chunk.nbytes < _SMALL_BYTES and not pending:
-            yield _read(chunk, buffers[0])
-            continue
-        pending.append(pool.submit(_read, chunk, buffers[index % _BUFFERS]))
-        if len(pending) == _BUFFERS:
-            yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()
+def _central_header(name: bytes, size: int, offset: int, crc: int) -> bytes:
+    large = [number for number in (size, size, offset) if number > _LARGEST]
+    extra = struct.pack(f"<2H{len(large)}Q", 1, 8 * len(large), *large) if large else b""
+    size, offset = (number if number <= _LARGEST else _ELSEWHERE for number in (size, offset))
+    numbers = crc, size, size, len(name), len(extra), 0, 0, 0, 0, offset
+    return _CENTRAL.pack(b"PK\1\2", _MADE_ON_UNIX, _COMMON, *numbers) + name + extra
+
+
+def _end(count: int, size: int, offset: int) -> bytes:
+    """Of a directory with `count` records."""
+    large = struct.pack("<4sQ2H2I4Q", b"PK\6\6", 44, 45, 45, 0, 0, count, count, size, offset)
+    large += struct.pack("<4sIQI", b"PK\6\7", 0, offset + size, 1)
+    numbers = min(count, 0xFFFF), min(count, 0xFFFF), min(size, _ELSEWHERE), min(offset, _ELSEWHERE)
+    needed = count > 0xFFFF or max(size, offset) > _LARGEST
+    return large * needed + struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, *numbers, 0)
 
 
 def write_zip(path: Path, records: Mapping[str, LazyTensor], advance: Advance) -> None:
-    """zipfile makes the headers. The data bypasses it, since its checksum is slower than a disk."""
-    size = min(CHUNK_BYTES, max(tensor.nbytes for tensor in records.values()))
-    with open(path, "wb") as stream, zipfile.ZipFile(stream, "w") as archive, ThreadPoolExecutor(1) as pool:
-        pieces = _read_ahead((chunk for tensor in records.values() for chunk in tensor.chunks()), pool, size)
-        end = handed_over = 0
-        for name, tensor in records.items():
-            info = zipfile.ZipInfo(name)
-            info.header_offset, info.CRC, info.file_size, info.compress_size = end, 0, tensor.nbytes, tensor.nbytes
-            gap = -(end + len(info.FileHeader(zip64=True)) + 4) % _ALIGNMENT
-            info.extra = b"FB" + struct.pack("<H", gap) + bytes(gap)
-            start = end = stream.seek(end + len(info.FileHeader(zip64=True)))
-            while end < start + tensor.nbytes:
-                piece = next(pieces)
-                info.CRC = crc32(piece, info.CRC)
-                end += stream.write(piece)
-                advance(len(piece))
-                if end - handed_over >= _WRITE_BACK_BYTES:
-                    start_writing_back(path, handed_over, end - handed_over)
-                    handed_over = end
-            stream.seek(info.header_offset)
-            stream.write(info.FileHeader(zip64=True))
-            info.extra = b""
-            archive.filelist.append(info)
-        archive.start_dir = stream.seek(end)
+    with streaming(path, sum(tensor.nbytes + RECORD_BYTES for tensor in records.values()), advance) as stream:
+        directory = bytearray()
+        for text, tensor in records.items():
+            name, offset = text.encode(), stream.position
+            stream.write(_local_header(name, tensor.nbytes, offset))
+            crc = stream.copy(tensor, checksum=True)
+            stream.patch(offset + _CRC_OFFSET, crc.to_bytes(4, "little"))
+            directory += _central_header(name, tensor.nbytes, offset, crc)
+        stream.write(bytes(directory) + _end(len(records), len(directory), stream.position))
 
 
 def stamp_as_a_set(paths: Sequence[Path]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import numpy as np
+import functools
 
 from ...catalog.evaluated import unsafe_settings
 from ...catalog.structure import Structure
@@ -12,9 +12,10 @@ from ...checkpoint.value import Checkpoint, OptimizerState, is_bookkeeping
 from ...errors import UpgradeError
 from ...report import fold
 from ...storage.atomic import Advance
-from ...tensors.arrays import to_array
+from ...tensors.arrays import is_finite
 from ...tensors.dtypes import is_float
 from ...tensors.lazy import LazyTensor, Weights
+from ...tensors.threads import blocks, in_shares
 
 
 def tensors_of(checkpoint: Checkpoint) -> Weights:
@@ -42,16 +43,20 @@ def _broken_ties(checkpoint: Checkpoint) -> list[str]:
     ]
 
 
+def _reads_finite(tensor: LazyTensor, advance: Advance, start: int, stop: int) -> bool:
+    finite = True
+    for block in blocks(tensor, start, stop):
+        finite &= not is_float(tensor.dtype) or is_finite(block, tensor.dtype)
+        advance(len(block))
+    return finite
+
+
 def verify(checkpoint: Checkpoint, advance: Advance) -> list[str]:
     """What was checked. Raises UpgradeError with all that is wrong."""
     tensors, problems, not_finite = tensors_of(checkpoint), [], []
     for name, tensor in tensors.items():
-        finite = True
-        for chunk in tensor.chunks():
-            values = to_array(chunk)
-            finite &= not is_float(tensor.dtype) or is_bookkeeping(name) or bool(np.isfinite(values).all())
-            advance(chunk.nbytes)
-        not_finite += [] if finite else [name]
+        finite = all(in_shares(functools.partial(_reads_finite, tensor, advance), tensor))
+        not_finite += [] if finite or is_bookkeeping(name) else [name]
     regions = [region for file in checkpoint.files for region in file.regions]
     for region in regions:
         try:
