@@ -1,4 +1,4 @@
-"""Models in parts at any size, with random values: the tests' tiny sets, scaled up. And torch's way to join them."""
+"""Models in parts at any size, with random values: the tests' tiny sets, scaled up. And checks of their joins."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .inputs import TINY
-from .peers import read, sync
+from .peers import read
 
 SPLIT = TINY.parent / "split"
 
@@ -72,17 +72,6 @@ def experts(folder: str, count: str) -> None:
 
 def _mapped(path: str | Path) -> dict[str, Any]:
     return torch.load(path, weights_only=False, mmap=True)["model"]
-
-
-def script(output: str, *paths: str) -> None:
-    parts = [read(path) for path in paths]
-    model = {
-        name: tensor if _axis(name) is None else torch.cat([part["model"][name] for part in parts], _axis(name))
-        for name, tensor in parts[0]["model"].items()
-        if "output_projection" not in name
-    }
-    torch.save({**parts[0], "model": model}, output)
-    sync(output)
 
 
 def check_parts(output: str, *paths: str) -> None:

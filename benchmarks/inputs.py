@@ -1,4 +1,4 @@
-"""Checkpoints with mbart.cc25's key layout at any size, with random values: the tests' tiny mBART, scaled up."""
+"""Checkpoints with random values: the tests' tiny mBART at any size, and their wav2vec 2.0 at the large one's."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 TINY = Path(__file__).parents[1] / "tests" / "data" / "mbart_like"
+SPEECH = "wav2vec2_large"
 
 
 class Size(NamedTuple):
@@ -24,7 +25,6 @@ SIZES = {
     "with_adam": Size(512, 170027),
     "seventh": Size(384, 100027),
     "tenth": Size(192, 250027),
-    "1000_tensors": Size(32, 80, 33),
     "10000_tensors": Size(32, 80, 333),
 }
 
@@ -37,7 +37,7 @@ def flags(name: str, folder: Path) -> list[str]:
         folder,
         *(word for side in ("encoder", "decoder") for key in sizes for word in (f"--{side}-{key}", sizes[key])),
     ]
-    dictionary = folder / f"{name}.dict"
+    dictionary = folder / name / "dict.txt"
     words += ["--lang-dict", TINY / "langs.txt", "--source-dict", dictionary, "--target-dict", dictionary]
     return [
         *map(str, words),
@@ -105,12 +105,33 @@ def write(name: str, folder: Path) -> None:
 
     torch.manual_seed(0)
     content = _content(SIZES[name], name == "with_adam")
-    (folder / f"{name}.dict").write_text("".join(f"w{n} 1\n" for n in range(SIZES[name].rows - 30)))
+    (folder / name).mkdir(exist_ok=True)
+    (folder / name / "dict.txt").write_text("".join(f"w{n} 1\n" for n in range(SIZES[name].rows - 30)))
     (folder / f"{name}.json").write_text(json.dumps(_total(content["model"])))
     if name in ("full", "tenth"):
         torch.save(content, folder / f"{name}.zip.pt")
     torch.save(content, folder / f"{name}.pt", _use_new_zipfile_serialization=False)
 
 
+def write_speech(name: str, folder: Path) -> None:
+    """With the settings that the LibriVox model has, and the tensors that fairseq builds from them."""
+    import torch
+    from fairseq.models.wav2vec import Wav2Vec2Config, Wav2Vec2Model
+
+    content = torch.load(TINY.parent / "zoo" / "wav2vec2_large_2021" / "model.pt", weights_only=False)
+    defaults = Wav2Vec2Config()
+    sizes = {
+        key: getattr(defaults, key) for key in ("conv_feature_layers", "conv_pos", "conv_pos_groups", "latent_vars")
+    }
+    sizes.update(encoder_layers=24, encoder_embed_dim=1024, encoder_ffn_embed_dim=4096, encoder_attention_heads=16)
+    stored = content["cfg"]["model"]
+    stored.update(sizes, final_dim=768)
+    known = {key: value for key, value in stored.items() if hasattr(defaults, key)}
+    content["model"] = Wav2Vec2Model(Wav2Vec2Config(**known)).state_dict()
+    content.pop("last_optimizer_state", None)
+    (folder / name).mkdir(exist_ok=True)
+    torch.save(content, folder / f"{name}.pt")
+
+
 if __name__ == "__main__":
-    write(sys.argv[1], Path(sys.argv[2]))
+    (write_speech if sys.argv[1] == SPEECH else write)(sys.argv[1], Path(sys.argv[2]))

@@ -53,18 +53,14 @@ def dcp(source: str, output: str) -> None:
     torch_save_to_dcp(source, output)
 
 
-def safetensors(source: str, output: str) -> None:
-    from safetensors.torch import save_file
-
-    save_file(
-        {name: tensor for name, tensor in read(source)["model"].items() if name != "decoder.embed_tokens.weight"},
-        output,
-    )
-    sync(output)
-
-
 def load(source: str) -> None:
     read(source)
+
+
+def check_model(source: str, found: dict[str, torch.Tensor]) -> None:
+    stored = read(source)["model"]
+    for name, tensor in (_split(stored) if "decoder.embed_tokens.weight" in stored else stored).items():
+        assert name.endswith("version") or torch.equal(found[name], tensor), name
 
 
 def check(source: str, output: str) -> None:
@@ -90,7 +86,8 @@ def check(source: str, output: str) -> None:
     for name, tensor in found.items():  # a task without <mask> has one row less, and a mean is rounded
         assert len(tensor) >= len(expected[name]) - 1
         assert all(
-            (a - b).abs().max() < 1e-6 for a, b in zip(tensor.split(4096), expected[name][: len(tensor)].split(4096))
+            (a - b.to(a.dtype)).abs().max() < 1e-6
+            for a, b in zip(tensor.split(4096), expected[name][: len(tensor)].split(4096))
         ), name
 
 

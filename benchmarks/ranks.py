@@ -1,24 +1,19 @@
-"""One rank of a real FSDP job that only loads: `python -m benchmarks.ranks ours|stock REPEATS FILE SUMS FLAG...`."""
+"""One rank of a real FSDP job that only loads: `python -m benchmarks.ranks ours|stock REPEATS CACHE FILE SUMS FLAG...`."""
 
 from __future__ import annotations
 
 import importlib
 import json
-import re
 import sys
 import time
 from pathlib import Path
 
 import fairseq_ckpt_upgrade
 
-from .measuring import evict, warm
+from .measuring import evict, own_figure, peak_growth, warm
 
 
-def _figure(file: str, key: str) -> int:
-    return int(re.findall(rf"{key}:\s+(\d+)", Path(f"/proc/self/{file}").read_text())[0])
-
-
-def main(loader: str, repeats: str, path: str, sums: str, *flags: str) -> None:
+def main(loader: str, repeats: str, cache: str, path: str, sums: str, *flags: str) -> None:
     import torch
     import torch.distributed as dist
 
@@ -34,22 +29,17 @@ def main(loader: str, repeats: str, path: str, sums: str, *flags: str) -> None:
     doubled = hasattr(job.trainer.get_model().encoder.layers[0], "load_to_BT")
     job.trainer.lr_step(1)  # the first optimizer imports much of torch, with or without a checkpoint
     runs = []
-    for cache in ("warm", "cold") * int(repeats):
+    for _ in range(int(repeats)):
         job.trainer._optimizer = job.trainer._lr_scheduler = None
         for parameter in parameters:
             parameter.data.zero_()
         if dist.get_rank() == 0:
             (warm if cache == "warm" else evict)([Path(path)])
         dist.barrier()
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before, read, start = _figure("status", "VmRSS"), _figure("io", "rchar"), time.perf_counter()
+        grown, read, start = peak_growth(), own_figure("io", "rchar"), time.perf_counter()
         job.load()
         dist.barrier()
-        seconds, growth, read = (
-            time.perf_counter() - start,
-            _figure("status", "VmHWM") - before,
-            _figure("io", "rchar") - read,
-        )
+        seconds, growth, read = time.perf_counter() - start, grown(), own_figure("io", "rchar") - read
         own = sum(parameter.numel() * 4 for parameter in parameters)
         state = [
             v for entry in job.trainer.optimizer.optimizer.state.values() for v in entry.values() if torch.is_tensor(v)
@@ -62,9 +52,9 @@ def main(loader: str, repeats: str, path: str, sums: str, *flags: str) -> None:
         dist.all_reduce(total := torch.tensor(totals, dtype=torch.float64))
         assert abs(total[0] - expected["once"] - doubled * expected["twice"]) < 0.1
         assert not state or abs(total[1] - 0.75 * expected["once"]) < 0.1
-        worst = torch.tensor([(growth * 1024 - moments) / 2**20, read / (own + moments)], dtype=torch.float64)
+        worst = torch.tensor([(growth - moments) / 2**20, read / (own + moments)], dtype=torch.float64)
         dist.all_reduce(worst, dist.ReduceOp.MAX)
-        runs.append({"cache": cache, "seconds": seconds, "mib": float(worst[0]), "read": float(worst[1])})
+        runs.append({"seconds": seconds, "mib": float(worst[0]), "read": float(worst[1])})
         del state
     if dist.get_rank() == 0:
         print(json.dumps(runs))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ class ParameterBlock:
     def single(cls, name: str, shape: tuple[int, ...]) -> ParameterBlock:
         return cls(name, (Member(name, shape),))
 
-    @property
+    @functools.cached_property
     def numel(self) -> int:
         return sum(member.numel for member in self.members)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from .objects import Constructed, map_values
@@ -39,13 +39,13 @@ def as_envelope(stored: Any) -> dict[str, Any]:
     return {"args": stored} if isinstance(stored, Namespace) else {"cfg": stored}
 
 
-def read_settings(envelope: dict[str, Any]) -> dict[str, Any]:
-    """One flat mapping. The model's value wins, then the task's."""
+def read_settings(envelope: dict[str, Any], only: Collection[str] = ()) -> dict[str, Any]:
+    """One flat mapping. The model's value wins, then the task's. `only` saves time, for keys that aren't nested."""
     flat: dict[str, Any] = {}
     for name, fields in _groups(envelope):
         if name in _NAMED_BY_GROUP and fields.get("_name"):
             flat[_NAMED_BY_GROUP[name]] = fields.get("arch" if name == "model" else "_name") or fields["_name"]
-        for key, value in fields.items():
+        for key, value in [(key, fields[key]) for key in only if key in fields] if only else fields.items():
             if name == "distributed_training":  # the copies in the Namespaces date from before the launch
                 flat[key] = value
             elif key in _NESTED and isinstance(value, dict):
@@ -54,12 +54,11 @@ def read_settings(envelope: dict[str, Any]) -> dict[str, Any]:
             elif flat.get(key) is None:
                 flat[key] = value
     flat.pop("_name", None)
-    return {key: _path_as_text(value) for key, value in flat.items()}
+    return {**flat, **{key: _path_as_text(value) for key, value in flat.items() if type(value) is Constructed}}
 
 
-def _path_as_text(value: Any) -> Any:
-    is_path = isinstance(value, Constructed) and value.path.startswith("pathlib.")
-    return os.path.join(*value.arguments or ".") if is_path else value
+def _path_as_text(value: Constructed) -> Any:
+    return os.path.join(*value.arguments or ".") if value.path.startswith("pathlib.") else value
 
 
 def with_settings(envelope: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

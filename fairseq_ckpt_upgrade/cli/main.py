@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import gc
 import io
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ..collecting import collecting_rarely
 from ..errors import UpgradeError, printable
 from ..options import given_in
 from . import printing
@@ -100,17 +99,6 @@ def _write(arguments: argparse.Namespace, job: Job) -> int:
 _READ_ONLY = {"inspect": _inspect, "diff": _diff, "verify": _verify, "doctor": _doctor}
 
 
-@contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """A plan is a great many small objects that all stay, and each collection would walk them."""
-    usual = gc.get_threshold()
-    gc.set_threshold(200_000, 50, 100)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     cut = words.index("--") if "--" in words and words[0] in TAKES_COMMAND else len(words)
@@ -127,7 +115,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     job = Job(given_in(given), command=words[cut + 1 :], **{key: given[key] for key in keys.split() if key in given})
     job.pretrained, job.standalone = given.get("pretrained"), arguments.name == "upgrade"
     try:
-        with libraries_quiet(job.user_dir), _collecting_rarely():
+        with libraries_quiet(job.user_dir), collecting_rarely():
             if job.user_dir:
                 import_user_dir(job.user_dir)
                 job.command = job.command and [*job.command, "--user-dir", job.user_dir]

@@ -56,13 +56,15 @@ def _resolve_our_name(utils: "Any") -> None:
 
 def _install_before_launching(initialize: "Any") -> None:
     """fairseq-hydra-train starts its workers before it reads `user_dir`. This is its first call."""
-    original, done = initialize.add_defaults, []
+    original, done = initialize.add_defaults, False
 
     def add_defaults(cfg: "Any") -> None:
+        nonlocal done
         if done or getattr(getattr(cfg, "common", None), "user_dir", None) != _PACKAGE:
             original(cfg)
             return
-        done.append(__import__(_PACKAGE).install())
+        done = True
+        __import__(_PACKAGE).install()
         initialize.add_defaults(cfg)  # which is patched by now
 
     initialize.add_defaults = add_defaults

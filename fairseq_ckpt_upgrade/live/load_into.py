@@ -20,6 +20,7 @@ from .loading import Loading
 from .model import LiveModel
 from .optimizer import restore
 from .slots import Slot, is_distributed
+from .unfilled import Unfilled
 
 # Optimizer classes that `--optimizer` names otherwise.
 _KINDS = {"adamw": "adam", "fusedadamv1": "adam", "fusedadamv2": "adam", "cpuadam": "cpu_adam"}
@@ -32,12 +33,21 @@ def target_of(model: LiveModel, settings: dict[str, Any], task: Any = None) -> T
 
 
 def load_weights(
-    model: nn.Module, checkpoint: Checkpoint, options: Options, action: str, settings: dict[str, Any], task: Any = None
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    options: Options,
+    action: str,
+    settings: dict[str, Any],
+    task: Any = None,
+    unfilled: Unfilled | None = None,
 ) -> Report:
-    """In this process alone."""
+    """In this process alone. `unfilled` is what the model was built under, if anything."""
     loading = Loading(LiveModel(model), Cluster(alone=True))
     loading.plan(checkpoint, lambda _: (options, Request(action, target_of(loading.model, settings, task))))
-    loading.fill_model()
+    if unfilled is None:
+        loading.fill_model()
+    else:
+        unfilled.fill(loading)
     return loading.finish()
 
 

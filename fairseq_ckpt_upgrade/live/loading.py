@@ -12,7 +12,7 @@ import torch
 from ..catalog.duplicates import with_duplicates
 from ..checkpoint.as_loaded import as_loaded
 from ..checkpoint.objects import map_tensors
-from ..checkpoint.value import MODULE_VERSIONS, Checkpoint, OptimizerState, UnnamedState
+from ..checkpoint.value import MODULE_VERSIONS, Checkpoint, OptimizerState, UnnamedState, is_bookkeeping
 from ..errors import UpgradeError
 from ..opening import read_checkpoint
 from ..options import Options
@@ -69,6 +69,8 @@ class Loading:
     def __init__(self, model: LiveModel, cluster: Cluster) -> None:
         self.model, self.cluster = model, cluster
         self.transfer = Transfer(cluster)
+        # Whether the plan has read any of the model's own values.
+        self.read_initial = False
         cluster.services["initial"] = self._own_part
 
     def _own_part(self, name: str) -> tuple[Any, torch.Tensor] | None:
@@ -82,6 +84,7 @@ class Loading:
         return None
 
     def _initial(self, name: str) -> LazyTensor:
+        self.read_initial |= not is_bookkeeping(name)
         if name in meta.names_on_meta(self.model):
             return meta.initial_values(self.model, [name])[name]
         spec = self.model.tensors[name]

@@ -14,6 +14,7 @@ from ..checkpoint.moments import rank_slice
 from ..errors import UpgradeError
 from ..tensors.derived import box
 from ..tensors.lazy import LazyTensor, Weights
+from ..tensors.threads import in_shares
 from ..tensors.torch_bridge import bytes_of, dtype_name, to_torch
 
 
@@ -23,8 +24,18 @@ class Copy(NamedTuple):
     destination: torch.Tensor
 
     def run(self) -> None:
-        for _ in self.steps():
-            pass
+        into = self.destination
+        if into.device.type == "cpu" and into.is_contiguous() and dtype_name(into) == self.source.dtype:
+            in_shares(self._read, self.source)
+        else:
+            for _ in self.steps():
+                pass
+
+    def _read(self, start: int, stop: int) -> None:
+        place = start * self.source.itemsize
+        for chunk in self.source.elements(start, stop).chunks():
+            chunk.read_into(bytes_of(self.destination)[place : place + chunk.nbytes])
+            place += chunk.nbytes
 
     def steps(self) -> Iterator[None]:
         """Copies one chunk at each step."""

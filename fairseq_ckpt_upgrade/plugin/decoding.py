@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import os
+import random
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from fairseq import checkpoint_utils, tasks
 
@@ -16,21 +19,25 @@ from ..catalog.renamed import renamed_settings
 from ..checkpoint.as_loaded import as_loaded
 from ..checkpoint.settings import read_settings, with_settings
 from ..checkpoint.value import Checkpoint
+from ..collecting import collecting_rarely
 from ..compat.patching import Overlay, Patch, swapped, wrap
 from ..errors import UpgradeError
 from ..formats.fairseq_file.writer import single_file
 from ..formats.torch_file.reader import read_torch_file
 from ..live.load_into import load_weights
+from ..live.unfilled import Unfilled, ValuesNeeded
 from ..opening import exists, is_torch_file, read_checkpoint
 from ..options import Options
 from ..plan.repairs import Repair
 from ..plan.stale_keys import without_stale_keys
 from ..storage.inputs import close_all
 from .joined import pad_dictionaries, tokenizer_as_data
-from .options import decodes_in_a_pipeline, decoding_options, settings_of
+from .options import decodes_at_random, decodes_in_a_pipeline, decoding_options, settings_of
 from .remote import local_path
 from .stored_settings import blaming_settings, complete_task_settings, installed_fields, predated_switches, repaired
 from .training import forget_layers_to_keep
+
+_INITIALISE = "FAIRSEQ_CKPT_UPGRADE_INITIALISE"
 
 
 @dataclasses.dataclass
@@ -95,7 +102,9 @@ def repaired_for_building(checkpoint: Checkpoint, overrides: Mapping[str, Any], 
     return repair
 
 
-def _build(checkpoint: Checkpoint, overrides: dict[str, Any], task: Any) -> tuple[Any, Any, Any]:
+def _build(
+    checkpoint: Checkpoint, overrides: dict[str, Any], task: Any, unfilled: Unfilled | None
+) -> tuple[Any, Any, Any]:
     repair = repaired_for_building(checkpoint, overrides, with_task=task is None)
     with blaming_settings(repair):
         state = configuration(repair, overrides)
@@ -109,9 +118,34 @@ def _build(checkpoint: Checkpoint, overrides: dict[str, Any], task: Any) -> tupl
             task.load_state_dict(state["task_state"])
         pad_dictionaries(task, checkpoint)
         known = {"from_checkpoint": True} if "from_checkpoint" in inspect.getfullargspec(task.build_model).args else {}
-        model = task.build_model(cfg.model, **known)
-    model.set_num_updates(checkpoint.updates)
+        with unfilled or contextlib.nullcontext():
+            model = task.build_model(cfg.model, **known)
+            model.set_num_updates(checkpoint.updates)
     return model, cfg, task
+
+
+def _load(
+    path: str, given: Mapping[str, Any], task: Any, options: Options, unfilled: Unfilled | None
+) -> tuple[Any, ...]:
+    checkpoint = read_checkpoint(path, experts=False)
+    with tokenizer_as_data(checkpoint, given) as overrides:
+        model, cfg, task = _build(checkpoint, overrides, task, unfilled)
+    load_weights(model, checkpoint, options, "decode", settings_of(cfg), task, unfilled)
+    forget_layers_to_keep(cfg.model)
+    return model, cfg, task
+
+
+@collecting_rarely()
+def _load_soonest(path: str, given: Mapping[str, Any], task: Any, options: Options) -> tuple[Any, ...]:
+    """Without a random initialisation or, if any of that would show, as if we had never tried."""
+    if not (decodes_at_random() or os.environ.get(_INITIALISE) == "1"):
+        of_torch, of_numpy, of_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
+        with contextlib.suppress(ValuesNeeded):
+            return _load(path, given, task, options, Unfilled())
+        torch.set_rng_state(of_torch)
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
+    return _load(path, given, task, options, None)
 
 
 def _load_through_engine() -> None:
@@ -139,15 +173,11 @@ def _load_through_engine() -> None:
         if state is not None or parallel or decodes_in_a_pipeline(arg_overrides):
             return original(filenames, arg_overrides, task, strict, suffix, num_shards, state)
         options = decoding_options(arg_overrides)
+        # fairseq turns `strict` off for shards only because it loses their tied weights.
+        options = options if strict or num_shards > 1 else lenient(options)
         models, cfg = [], None
         for path in paths:
-            checkpoint = read_checkpoint(path, experts=False)
-            with tokenizer_as_data(checkpoint, arg_overrides or {}) as overrides:
-                model, cfg, task = _build(checkpoint, overrides, task)
-            # fairseq turns `strict` off for shards only because it loses their tied weights.
-            chosen = options if strict or num_shards > 1 else lenient(options)
-            load_weights(model, checkpoint, chosen, "decode", settings_of(cfg), task)
-            forget_layers_to_keep(cfg.model)
+            model, cfg, task = _load_soonest(path, arg_overrides or {}, task, options)
             models.append(model)
         return models, cfg, task
 

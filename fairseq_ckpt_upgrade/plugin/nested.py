@@ -58,7 +58,10 @@ def _pretrained(cfg: Any) -> tuple[Checkpoint, bool]:
             path=path,
         )
     if missing:
-        setattr(cfg, IN_ENCODER.path, start.path)
+        # The run's own copy is what gets saved, and fairseq's main can't open a file that leaves this unset.
+        for settings in (cfg, _run_of(cfg).get("model")):
+            if OmegaConf.is_config(settings) and OmegaConf.is_missing(settings, IN_ENCODER.path):
+                setattr(settings, IN_ENCODER.path, start.path)
     return pretrained_part(start), False
 
 

@@ -53,6 +53,11 @@ def decodes_in_a_pipeline(overrides: Mapping[str, Any] | None) -> bool:
     return bool({**_command_flags, **(overrides or {})}.get("pipeline_model_parallel"))
 
 
+def decodes_at_random() -> bool:
+    """Whether the running command draws from the generator that it seeded before loading the model."""
+    return bool(_command_flags.get("sampling") or _command_flags.get("retain_dropout"))
+
+
 def _tell(error: UpgradeError) -> None:
     print(f"fairseq_ckpt_upgrade: {error}", file=sys.stderr, flush=True)
 

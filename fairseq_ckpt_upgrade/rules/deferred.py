@@ -127,8 +127,7 @@ class Deferred(torch.Tensor):
         return first if schema.is_mutable and isinstance(first, Deferred) and "out" not in kwargs else result
 
 
-def _as_lazy(state_dict: Mapping[str, Any]) -> Iterator[tuple[str, LazyTensor]]:
-    seen: dict[int, LazyTensor] = {}
+def _as_lazy(state_dict: Mapping[str, Any], seen: dict[int, LazyTensor]) -> Iterator[tuple[str, LazyTensor]]:
     for name, value in state_dict.items():
         if isinstance(value, torch.Tensor):
             if value.is_meta:  # it has no values: the model keeps its own
@@ -142,13 +141,19 @@ def run_hook(
     label: str, hook: Callable[[dict[str, Any]], Any], weights: Weights, attachments: dict[str, Any]
 ) -> tuple[Weights, dict[str, Any]]:
     """Call `hook` on a state dict. It changes the dict in place, or returns another."""
-    shown = {tensor: Deferred.of(tensor) for tensor in weights.values()}
+    shown: dict[LazyTensor, torch.Tensor] = {tensor: Deferred.of(tensor) for tensor in weights.values()}
+    # Most methods read only these, and the first operation on a subclass has torch import a second's worth of code.
+    versions = {tensor: to_torch(tensor) for name, tensor in weights.items() if name.endswith(".version")}
+    shown.update(versions)
     state_dict = {**{name: shown[tensor] for name, tensor in weights.items()}, **attachments}
     try:
         with torch.no_grad():
             returned = hook(state_dict)
             result = returned if isinstance(returned, Mapping) else state_dict
-            return dict(_as_lazy(result)), {k: v for k, v in result.items() if not isinstance(v, torch.Tensor)}
+            unchanged = {id(real): lazy for lazy, real in versions.items() if from_torch(real).read() == lazy.read()}
+            return dict(_as_lazy(result, unchanged)), {
+                k: v for k, v in result.items() if not isinstance(v, torch.Tensor)
+            }
     except UpgradeError:
         raise
     except Exception as error:

@@ -26,6 +26,7 @@ BUILT_IN: dict[str, Callable[[Weights, Context], Changes]] = {
     "split-fused-attention": legacy.split_fused_attention,
     "rename-unequal-attention": legacy.rename_unequal_attention,
     "name-layer-norms": legacy.name_layer_norms,
+    "rename-convolution-norms": legacy.rename_convolution_norms,
     "add-output-projection": legacy.add_output_projection,
     "keep-final-norm": legacy.keep_final_norm,
     "drop-sinusoidal-tables": legacy.drop_sinusoidal_tables,

@@ -133,6 +133,16 @@ def name_layer_norms(weights: Weights, context: Context) -> Changes:
                 yield name, {f"{match[1]}{norms[int(match[2])]}_layer_norm.{match[3]}": tensor}
 
 
+def rename_convolution_norms(weights: Weights, context: Context) -> Changes:
+    """After 0.12.2, lightconv's encoder layers spell their norms otherwise. It goes whichever way the model needs."""
+    for pair in (("layer_norms.0", "layer_norm1"), ("layer_norms.1", "layer_norm2")) if context.wanted else ():
+        for old, new, leaf in ((*way, leaf) for way in (pair, pair[::-1]) for leaf in ("weight", "bias")):
+            for name, prefix in _ending(weights, f"{old}.{leaf}"):
+                wanted = f"{prefix}{new}.{leaf}"
+                if f"{prefix}linear2.weight" in weights and context.wants(wanted) and not context.wants(name):
+                    yield name, {wanted: weights[name]}
+
+
 def add_output_projection(weights: Weights, context: Context) -> Changes:
     """Up to 0.9 the output matrix was `embed_out`, or had no name where it was the embedding."""
     untied = context.settings.get(SHARE_OUTPUT.when) is False and not SHARE_OUTPUT.holds(context.settings)

@@ -56,7 +56,7 @@ FCONV_SELF_ATTENTION = Family(
 _LIGHT_MARK = "decoder.layers.0.conv_layer_norm.weight"
 _LIGHT_ROWS = (Rows(SOURCE, "source"), Rows(f"{{{TARGET},decoder.embed_out}}", "target"), *BANDS)
 _LIGHT_OTHERS = (
-    "{en,de}coder.layers.#.{linear1,linear2,conv,fc1,fc2,layer_norms,encoder_attn,*_layer_norm}.*",
+    "{en,de}coder.layers.#.{linear1,linear2,conv,fc1,fc2,layer_norm{s,1,2},encoder_attn,*_layer_norm}.*",
     "{en,de}coder.{embed_positions,layer_norm,project_in_dim,project_out_dim}.*",
 )
 _LIGHT = "layers embed_dim ffn_embed_dim attention_heads normalize_before learned_pos kernel_size_list conv_type"

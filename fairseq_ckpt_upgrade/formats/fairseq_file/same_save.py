@@ -24,7 +24,7 @@ class IncompleteSet(UpgradeError):
 def at_launch(state: dict[str, Any], group: str, key: str) -> Any:
     """A setting from its own group. Its copies in other groups date from before the ranks were started."""
     own = {group: state["cfg"].get(group)} if isinstance(state.get("cfg"), dict) else None
-    return read_settings({"args": state.get("args"), "cfg": own}).get(key)
+    return read_settings({"args": state.get("args"), "cfg": own}, [key]).get(key)
 
 
 def ranks_in_a_model(state: dict[str, Any]) -> int:
@@ -35,7 +35,7 @@ def ranks_in_a_model(state: dict[str, Any]) -> int:
 
 def describe_save(state: dict[str, Any], origin: str | None, has_optimizer: bool, ema: list[str]) -> dict[str, Any]:
     """What all its files have in common, by the words that a refusal uses."""
-    settings, position = read_settings(state), state["extra_state"]["train_iterator"]
+    settings, position = read_settings(state, _RUN_SETTINGS), state["extra_state"]["train_iterator"]
     return {
         "update count": state["optimizer_history"][-1]["num_updates"],
         # metaseq's iterators also keep what each rank has read.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -20,7 +21,8 @@ from ...storage import limits
 from ...storage.inputs import blaming
 from ...tensors.lazy import LazyTensor, Weights, concatenate
 from ..torch_file.reader import TorchFile, read_torch_file
-from .fsdp_metadata import read_layout, read_paddings, stored_key, stored_metadata, unpadded
+from ..torch_file.siblings import Siblings
+from .fsdp_metadata import read_layout, read_paddings, same_layout, stored_key, stored_metadata, unpadded
 from .optimizer_state import read_optimizer
 from .reader import EMA_KEYS, tensors_in, todays_state, without_weights
 from .same_save import (
@@ -46,7 +48,11 @@ class Disk:
             return []
 
     def read(self, path: str) -> TorchFile:
-        return read_torch_file(path)
+        return read_torch_file(path, self._siblings)
+
+    @functools.cached_property
+    def _siblings(self) -> Siblings:
+        return Siblings()
 
 
 def set_name(path: str) -> str:
@@ -99,7 +105,8 @@ class _Shard:
     def of(cls, source: TorchFile, state: dict[str, Any]) -> _Shard:
         extra, width = state["extra_state"], ranks_in_a_model(state)
         ema = {key: tensors_in(extra[key]) for key in EMA_KEYS if extra.get(key)}
-        optimizer, rank = state.get("last_optimizer_state"), read_settings(state).get("distributed_rank")
+        optimizer = state.get("last_optimizer_state")
+        rank = read_settings(state, ["distributed_rank"]).get("distributed_rank")
         run = describe_save(state, state.get(RECORD_KEY, {}).get("origin"), optimizer is not None, list(ema))
         if width > 1:
             run["part"] = at_launch(state, "checkpoint", "checkpoint_suffix")
@@ -215,7 +222,7 @@ def read_set(path: str, disk: Disk, opened: TorchFile | None = None) -> Checkpoi
     source, state = read(0)
     with blaming(source.file.path):
         checkpoint = without_weights(source, state)
-        layout = read_layout(stored_metadata(state))
+        layout = read_layout(metadata := stored_metadata(state))
         shards = [_Shard.of(source, state)]
         count = checkpoint.shard_count = _count(shards[0], layout, len(present), ranks_in_a_model(state))
         blocks = Placement.of_file(state).optimizer_blocks
@@ -232,7 +239,7 @@ def read_set(path: str, disk: Disk, opened: TorchFile | None = None) -> Checkpoi
             source, state = read(rank)
             with blaming(source.file.path):
                 shards.append(_Shard.of(source, state))
-                if read_layout(stored_metadata(state)) != layout:
+                if not same_layout(metadata, metadata := stored_metadata(state)):
                     raise IncompleteSet(
                         f"it holds another model or layout than {shards[0].path}. Use the shards of one save."
                     )

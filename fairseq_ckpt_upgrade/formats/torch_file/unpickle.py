@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
+import re
 import struct
 from typing import Any, BinaryIO, Callable, ClassVar, NamedTuple
 
@@ -16,6 +18,7 @@ _STORAGE_DTYPES = {dtype.storage: name for name, dtype in DTYPES.items()}
 _BLOCK_BYTES, _LINE_BYTES = 256 << 10, 1024
 # Enough for any instruction that doesn't state its own length.
 _LOOKAHEAD = 4 * _LINE_BYTES
+_TWO_LINES = re.compile(rb"([^\n]{0,1023})\n([^\n]{0,1023})\n")
 _UNSIGNED = struct.Struct("<I")
 _CONSTANTS = {pickle.NONE[0]: None, pickle.NEWTRUE[0]: True, pickle.NEWFALSE[0]: False, pickle.EMPTY_TUPLE[0]: ()}
 # One byte of these costs a hundred or more of memory. `_run` counts its own.
@@ -27,6 +30,16 @@ StorageOpener = Callable[[str, str, int], LazyTensor]
 
 class Global(NamedTuple):
     path: str
+
+
+def _named(module: str, name: str) -> Global:
+    module = "builtins" if module == "__builtin__" else module.replace("numpy._core", "numpy.core")
+    return Global(f"{module}.{name}")
+
+
+@functools.lru_cache(maxsize=64)
+def _named_by(module: bytes, name: bytes) -> Global:
+    return _named(module.decode(), name.decode())
 
 
 class Instance:
@@ -160,6 +173,12 @@ class _Reader(pickle._Unpickler):
                 elif 133 <= code <= 135 and len(stack) >= code - 132:  # TUPLE1 to TUPLE3
                     stack[132 - code :] = [_tuple_of(stack[132 - code :])]
                     at, reads, containers = at + 1, reads + 1, containers - 1
+                elif code == 77:  # BININT2
+                    stack.append(data[at + 1] | data[at + 2] << 8)
+                    at += 3
+                elif code == 99 and (lines := _TWO_LINES.match(data, at + 1)):  # GLOBAL
+                    stack.append(_named_by(*lines.groups()))
+                    at, reads = lines.end(), reads - 7
                 elif code in _CONSTANTS:
                     stack.append(_CONSTANTS[code])
                     at, reads = at + 1, reads + 1
@@ -179,8 +198,7 @@ class _Reader(pickle._Unpickler):
         raise limits.exceeded("pickle instructions and operands", limits.PICKLE_READS)
 
     def find_class(self, module: str, name: str) -> Global:
-        module = "builtins" if module == "__builtin__" else module.replace("numpy._core", "numpy.core")
-        return Global(f"{module}.{name}")
+        return _named(module, name)
 
     def persistent_load(self, identifier: Any) -> Any:
         if self._open_storage is None or identifier[0] != "storage":

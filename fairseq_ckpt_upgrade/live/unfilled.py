@@ -1,0 +1,95 @@
+"""Builds a model without the random values that a file is about to replace, and knows if any of them is missed.
+
+A tensor that would have got random values keeps whatever was in its memory, and is marked. So is all that is computed
+from a marked tensor, or drawn afterwards, since the generator is no longer where it would have been.
+"""
+
+from __future__ import annotations
+
+import gc
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.overrides import TorchFunctionMode
+
+from .loading import Loading
+
+_FILLS = {torch.Tensor.normal_, torch.Tensor.uniform_, nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_}
+# These give no tensor, and tell nothing of its values.
+_ABOUT_FORM = re.compile(
+    r"__(get|set|len|hash)__|size|n?dim(ension)?|numel|nelement|stride|element_size|get_device|type|register_hook|"
+    r"is_(floating_point|complex|contiguous)"
+)
+
+
+def _storage(tensor: torch.Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage())
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (list, tuple, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+
+
+class ValuesNeeded(BaseException):
+    """The model must be built again, in full. No `except Exception` in its constructor may hide that."""
+
+
+class Unfilled(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._marked: set[StorageWeakRef] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, given = getattr(function, "__name__", ""), list(_tensors_in([args, kwargs]))
+        if function in _FILLS and given[0].device.type == "cpu":
+            self._marked.add(_storage(given[0]))
+            return given[0]
+        if not self._marked:
+            return function(*args, **kwargs or {})
+        marked, generator = any(_storage(tensor) in self._marked for tensor in given), torch.get_rng_state()
+        try:
+            result = function(*args, **kwargs or {})
+        except Exception as error:
+            if marked:  # what lay in the memory may be the cause
+                raise ValuesNeeded from error
+            raise
+        if marked or not torch.equal(generator, torch.get_rng_state()):
+            made = list(_tensors_in(args[0] if name == "__setitem__" else result))
+            if not made and not _ABOUT_FORM.fullmatch(name):
+                raise ValuesNeeded
+            self._marked.update(map(_storage, made))
+        return result
+
+    def _leaves_any(self, filled: Iterable[torch.Tensor]) -> bool:
+        """Whether a marked tensor other than these still exists, wherever it is kept."""
+        left = self._marked - set(map(_storage, filled))
+        if not all(storage.expired() for storage in left):
+            gc.collect()
+        return not all(storage.expired() for storage in left)
+
+    def fill(self, loading: Loading) -> None:
+        """Raises ValuesNeeded unless the planned load leaves nothing that depends on the skipped values."""
+        result, model = loading.result, loading.model
+        # These make a module's weight from two parameters, as they do before every forward pass.
+        every = [(module, hook) for module in model.modules.values() for hook in module._forward_pre_hooks.values()]
+        hooks = [(module, hook) for module, hook in every if isinstance(hook, WeightNorm)]
+        filled = (slot.tensor for name, slot in model.slots.items() if name in result.weights)
+        remade = (getattr(module, hook.name) for module, hook in hooks)
+        # A module may build more from entries that aren't tensors, as data2vec does its teacher.
+        if loading.report.new or result.attachments or self._leaves_any([*filled, *remade]):
+            raise ValuesNeeded
+        loading.fill_model()
+        if loading.read_initial:
+            raise ValuesNeeded
+        for module, hook in hooks:
+            delattr(module, hook.name)
+            hook(module, ())
