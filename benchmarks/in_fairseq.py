@@ -44,7 +44,8 @@ def fsdp(shop: Workshop) -> None:
     run([*OURS, "upgrade", old, "-o", upgraded, "--force", "--", *inputs.flags("seventh", shop.folder)])
     jobs = {}
     for ranks in (2, 4):
-        jobs[peer := f"stock, {ranks} ranks"] = load("stock", ranks, "seventh", upgraded)
+        peer = f"stock, {ranks} ranks"
+        jobs[peer] = load("stock", ranks, "seventh", upgraded)
         jobs[f"ours, {ranks} ranks"] = load("ours", ranks, "seventh", old)
         jobs[f"ours, {ranks} ranks"].peers = [peer]
     jobs["ours, 2 ranks, 2.1 GB with Adam"] = load("ours", 2, "with_adam", shop.file("with_adam"), "--restore-file")

@@ -155,7 +155,8 @@ def planning(shop: Workshop) -> None:
         ("upgrade of 10,000 tensors", ["upgrade", many], "10000_tensors"),
         ("merge of 1,024 shards", ["merge", files[0]], "tenth"),
     ):
-        jobs[peer := f"{RELEASE}'s {words[0]}"] = Job([*limited, *shop.release(), *words, "-o", shop.to])
+        peer = f"{RELEASE}'s {words[0]}"
+        jobs[peer] = Job([*limited, *shop.release(), *words, "-o", shop.to])
         jobs[name] = Job([*limited, *OURS, *words, "-o", shop.to], [peer], shop.check(size))
     shop.rounds.compare("Planning", jobs, [many, *files])
 

@@ -1,4 +1,4 @@
-"""One rank of a real FSDP job that only loads: `python -m benchmarks.ranks ours|stock REPEATS CACHE FILE SUMS FLAG...`."""
+"""One rank of an FSDP job that only loads: `python -m benchmarks.ranks ours|stock REPEATS CACHE FILE SUMS FLAG...`."""
 
 from __future__ import annotations
 

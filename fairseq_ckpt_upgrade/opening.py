@@ -6,8 +6,7 @@ import functools
 import os
 import re
 
-from .bridges.transformers.folder import WEIGHTS, check_config, from_transformers, read_pickled
-from .bridges.transformers.jobs import CONFIG
+from .bridges.transformers.jobs import CONFIG, WEIGHTS
 from .catalog.parts import NOT_IN_THIS_FAIRSEQ, has_experts
 from .checkpoint.value import Checkpoint
 from .downloads import checkpoints_in, dictionary_folder, the_only, unpacked
@@ -67,6 +66,8 @@ def is_torch_file(path: str) -> bool:
 
 def _read_weights(path: str, entry: str) -> Checkpoint:
     """`entry` is a safetensors file, a transformers one, or an index."""
+    from .bridges.transformers.folder import from_transformers, read_pickled  # its tables take time to import
+
     with blaming(path):
         checkpoint, text = (safetensors_file.read_tensors if _is_safetensors(entry) else read_pickled)(path, entry)
         checkpoint.companions.append(entry)
@@ -98,6 +99,8 @@ def _read_folder(folder: str, dcp: bool = True) -> Checkpoint:
             raise UpgradeError(
                 f"it has {suffix} files and no {lacking}. Copy that too, or wait for the save to end.", path=folder
             )
+    from .bridges.transformers.folder import check_config
+
     with blaming(folder):
         check_config(folder)
     wanted = " or ".join(WEIGHTS[::2])

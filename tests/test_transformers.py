@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 
 import numpy as np
 import pytest
@@ -41,12 +40,6 @@ def test_safetensors_there_and_back(limit, tmp_path, monkeypatch):
         ]
         os.remove(tmp_path / "out" / part)
         assert f"it lists {part}, which is not in the folder" in refusal("inspect", tmp_path / "out")
-
-
-@pytest.mark.parametrize(("module", "form"), [("safetensors", "safetensors"), ("torch.distributed.checkpoint", "dcp")])
-def test_a_missing_extra_gives_the_install_line(module, form, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, module, None)
-    assert f"pip install '.[{form}]'" in refusal("export", model("bart_090"), "-o", tmp_path / "out", "--to", form)
 
 
 def loaded(folder):

@@ -12,11 +12,13 @@ from collections.abc import Iterable
 from typing import Any, Tuple
 
 from ..tensors.lazy import LazyTensor
+from ..tensors.threads import blocks, in_shares
 
 VERSION = 1
 Seal = Tuple[int, ...]
 _PRECISIONS = ("float32", "float16", "bfloat16")
 _VALUES_IN_A_ROW = 4
+_BATCH_ELEMENTS = 1 << 21
 _ODD = 0x9E3779B97F4A7C15
 
 
@@ -47,16 +49,22 @@ def add(parts: Iterable[Seal]) -> Seal:
 
 @functools.lru_cache(maxsize=4)
 def seal_of(matrix: LazyTensor) -> Seal:
+    import numpy as np
+
     from ..tensors import arrays
 
-    parts, start, buffer = [], 0, memoryview(b"")
-    for chunk in matrix.chunks():
-        buffer = buffer[: chunk.nbytes] if buffer else memoryview(bytearray(chunk.nbytes))
-        chunk.read_into(buffer)
-        values = arrays.decode(buffer, matrix.dtype)[places(start, matrix.shape)]
-        parts.append(seal_part(values, start, matrix.shape))
-        start += chunk.numel
-    return add(parts)
+    def of_share(start: int, stop: int) -> Seal:
+        parts = []
+        for first in range(start, stop, _BATCH_ELEMENTS):
+            chosen, at = [], first
+            for block in blocks(matrix, first, min(first + _BATCH_ELEMENTS, stop)):
+                values = arrays.decode(block, matrix.dtype)
+                chosen.append(values[places(at, matrix.shape)].copy())
+                at += len(values)
+            parts.append(seal_part(np.concatenate(chosen), first, matrix.shape))
+        return add(parts)
+
+    return add(in_shares(of_share, matrix))
 
 
 def holds(seal: Seal, matrix: LazyTensor) -> bool:

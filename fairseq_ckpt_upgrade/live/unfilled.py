@@ -31,6 +31,10 @@ def _storage(tensor: torch.Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage())
 
 
+def _generator() -> bytes:
+    return torch.get_rng_state().numpy().tobytes()
+
+
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
@@ -55,14 +59,15 @@ class Unfilled(TorchFunctionMode):
             return given[0]
         if not self._marked:
             return function(*args, **kwargs or {})
-        marked, generator = any(_storage(tensor) in self._marked for tensor in given), torch.get_rng_state()
+        marked = any(_storage(tensor) in self._marked for tensor in given)
+        generator = None if marked or function is torch.empty else _generator()
         try:
             result = function(*args, **kwargs or {})
         except Exception as error:
             if marked:  # what lay in the memory may be the cause
                 raise ValuesNeeded from error
             raise
-        if marked or not torch.equal(generator, torch.get_rng_state()):
+        if marked or (generator and generator != _generator()):
             made = list(_tensors_in(args[0] if name == "__setitem__" else result))
             if not made and not _ABOUT_FORM.fullmatch(name):
                 raise ValuesNeeded

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .dtypes import DTYPES, is_float
+from .half import to_half
 from .lazy import CHUNK_BYTES, LazyTensor
 from .threads import BLOCK_BYTES, blocks, in_shares
 
@@ -22,14 +23,23 @@ def decode(data: Any, dtype: str) -> np.ndarray:
     return np.frombuffer(data, dtype)
 
 
-def encode(values: np.ndarray, dtype: str) -> bytes:
+def encode_into(buffer: memoryview, values: np.ndarray, dtype: str) -> None:
     """Rounds to nearest even, as torch does."""
-    with np.errstate(over="ignore"):
-        if dtype != "bfloat16":
-            return values.astype(dtype, copy=False).tobytes()
-        bits = np.ascontiguousarray(values, "<f4").view("<u4")
-        rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
-        return np.where(np.isnan(values), 0x7FC0, rounded).astype("<u2").tobytes()
+    values, out = values.ravel(), np.frombuffer(buffer, "<u2" if dtype == "bfloat16" else dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if dtype == "bfloat16":
+            bits = values.astype("<f4", copy=False).view("<u4")
+            out[:] = np.where(np.isnan(values), 0x7FC0, (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16)
+        elif dtype == "float16" and values.dtype == np.float32:
+            to_half(values, out)
+        else:
+            out[:] = values
+
+
+def encode(values: np.ndarray, dtype: str) -> bytes:
+    data = bytearray(values.size * DTYPES[dtype].size)
+    encode_into(memoryview(data), values, dtype)
+    return bytes(data)
 
 
 def to_array(tensor: LazyTensor) -> np.ndarray:

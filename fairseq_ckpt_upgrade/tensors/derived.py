@@ -85,10 +85,10 @@ class Cast(Derived):
         def convert(start: int, stop: int) -> None:
             for block in blocks(wanted, start, stop):
                 values = arrays.decode(block, wanted.dtype)
-                data = arrays.encode(values, self.dtype)
+                data = buffer[start * size : (start + len(values)) * size]
+                arrays.encode_into(data, values, self.dtype)
                 if arrays.overflowed(values, data, self.dtype):
                     raise UpgradeError(f"{self.name} has values too large for {self.dtype}. Use bfloat16 or float32.")
-                buffer[start * size : start * size + len(data)] = data
                 start += len(values)
 
         in_shares(convert, wanted)

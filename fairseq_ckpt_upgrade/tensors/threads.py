@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import queue
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Callable, TypeVar
 
 from .lazy import LazyTensor
 
 T = TypeVar("T")
 # Small enough to stay in the processor's cache between the read and its use.
-BLOCK_BYTES = 512 << 10
+BLOCK_BYTES = 1 << 20
 _LEAST_SHARE_BYTES = 1 << 20
 _THREADS = min(4, os.cpu_count() or 1)
+# Blocks that are not in use. Fresh memory costs more than a read into it.
+_spare: queue.SimpleQueue[bytearray] = queue.SimpleQueue()
+
+
+@functools.lru_cache(maxsize=None)
+def _helpers() -> ThreadPoolExecutor:
+    os.register_at_fork(after_in_child=_helpers.cache_clear)
+    return ThreadPoolExecutor(_THREADS - 1)
 
 
 def in_shares(work: Callable[[int, int], T], *tensors: LazyTensor) -> list[T]:
@@ -22,16 +32,26 @@ def in_shares(work: Callable[[int, int], T], *tensors: LazyTensor) -> list[T]:
     if count < 2 or not all(run.source.allows_threads for tensor in tensors for run in tensor.runs):
         return [work(0, numel)]
     bounds = [numel * share // count for share in range(count + 1)]
-    with ThreadPoolExecutor(count - 1) as pool:
-        others = pool.map(work, bounds[1:-1], bounds[2:])
-        return [work(0, bounds[1]), *others]
+    others = [_helpers().submit(work, *share) for share in zip(bounds[1:], bounds[2:])]
+    try:
+        return [work(0, bounds[1]), *(other.result() for other in others)]
+    finally:
+        wait(others)
 
 
 def blocks(tensor: LazyTensor, start: int, stop: int, step: int = 0) -> Iterator[bytearray]:
     """Those elements, `step` at a time. Each block is valid until the next is asked for."""
-    step, block = step or BLOCK_BYTES // tensor.itemsize, bytearray()
+    step = step or BLOCK_BYTES // tensor.itemsize
     for first in range(start, stop, step):
         part = tensor.elements(first, min(first + step, stop))
-        block = block if len(block) == part.nbytes else bytearray(part.nbytes)
-        part.read_into(memoryview(block))
-        yield block
+        usual = part.nbytes == BLOCK_BYTES
+        try:
+            block = _spare.get_nowait() if usual else bytearray(part.nbytes)
+        except queue.Empty:
+            block = bytearray(BLOCK_BYTES)
+        try:
+            part.read_into(memoryview(block))
+            yield block
+        finally:
+            if usual:
+                _spare.put(block)

@@ -13,7 +13,7 @@ from ...checkpoint.record import Provenance
 from ...checkpoint.ties import regrouped
 from ...checkpoint.value import Checkpoint
 from ...errors import UpgradeError
-from ...formats import json_record, safetensors_file
+from ...formats import json_record
 from ...formats.copies import likely_copies
 from ...formats.fairseq_file.reader import tensors_in
 from ...formats.safetensors_file import check_promised, files_in_index, read_json
@@ -25,7 +25,6 @@ from .jobs import CONFIG, GENERATION, Export, Import
 from .table import Table
 
 # In the library's order of preference.
-WEIGHTS = (safetensors_file.SINGLE, safetensors_file.INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _ANY_TASK = {"data": ".", "seed": 1, "criterion": "cross_entropy", "dataset_impl": None}
 _INSTEAD = "The nearest exports are --to fairseq and --to safetensors."
 

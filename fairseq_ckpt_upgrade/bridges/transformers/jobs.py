@@ -9,12 +9,13 @@ from typing import Any
 
 from ...checkpoint.symbols import Vocabulary
 from ...checkpoint.value import Checkpoint
-from ...formats.safetensors_file import read_json
+from ...formats.safetensors_file import INDEX, SINGLE, read_json
 from ...report import Report
 from ...storage.atomic import Part
 from ...tensors.lazy import Weights
 
 CONFIG, GENERATION, PREPROCESSOR = "config.json", "generation_config.json", "preprocessor_config.json"
+WEIGHTS = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 # Where our record keeps what the YAML file of an imported model's task would say.
 DATA_CONFIG = "data_config"
 
