@@ -8,7 +8,7 @@ SHELL := bash
 .PHONY: demo test test-all test-published lint bench matrix deepspeed gpu-check gpu-wheels
 
 # pip 24.1 and later refuse the omegaconf that fairseq needs. iopath changes fairseq's logging, so it stays apart.
-$(VENV)/ready: setup.py .ci/transformers4.txt
+$(VENV)/ready: setup.py fairseq_ckpt_upgrade/extras.py .ci/transformers4.txt
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q 'pip<24.1' wheel
 	$(VENV)/bin/pip install -q torch==2.13.0
@@ -28,8 +28,8 @@ $(DEEPSPEED_FOLDER)/ready: .ci/deepspeed.txt $(VENV)/ready
 	touch $@
 
 demo: $(VENV)/ready
-	rm -rf scratch/demo
-	source recipes/tiny.env && WORK=scratch/demo bash recipes/finetune.sh
+	@rm -rf scratch/demo
+	@WORK=scratch/demo bash recipes/demo.sh
 
 test: $(VENV)/ready deepspeed
 	pytest -n 2 --dist worksteal -m 'not (network or further)'

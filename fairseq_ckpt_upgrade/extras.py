@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 FAIRSEQ, FAIRSCALE = "fairseq==0.12.2", "fairscale>=0.4.6,<=0.4.13"
+HYDRA, OMEGACONF = "hydra-core<1.1", "omegaconf<2.1"
 _SENTENCEPIECE = ["sentencepiece>=0.2", "protobuf"]
 EXTRAS = {
     "train": ["torch>=1.13", FAIRSEQ, FAIRSCALE],
@@ -25,6 +26,6 @@ def install_hint(*requirements: str) -> str:
         return "Give uvx: " + shlex.join(word for each in requirements for word in ("--with", each))
     if importlib.util.find_spec("pip") is None:
         return "Run: " + shlex.join(["uv", "pip", "install", "--python", sys.executable, *requirements])
-    # Later releases of pip refuse the omegaconf that fairseq 0.12.2 needs.
-    steps = [["pip<24.1"]] * (FAIRSEQ in requirements) + [list(requirements)]
+    # Later releases of pip refuse that omegaconf, which fairseq 0.12.2 needs.
+    steps = [["pip<24.1"]] * bool({FAIRSEQ, HYDRA, OMEGACONF} & {*requirements}) + [list(requirements)]
     return "Run: " + " && ".join(shlex.join([sys.executable, "-m", "pip", "install", *step]) for step in steps)

@@ -1,4 +1,4 @@
-# What the recipes share. Each reads these from the environment:
+# What the recipes for mBART share. Each reads these from the environment:
 #   MODEL    the pretrained model.pt, with its dict.txt beside it
 #   TEXT     tokenized text: {train,valid}.en_XX-{es_XX,zh_CN}.LANG
 #   WORK     a folder for everything that is written
@@ -28,10 +28,10 @@ task() {
     --source-dict "$DATA/dict.en_XX.txt" --target-dict "$DATA/dict.en_XX.txt")
 }
 
-finetune() {  # finetune CHECKPOINT [FLAG...]
+train() {  # train CHECKPOINT [FLAG...]
   task
-  torchrun --standalone --nproc_per_node "$RANKS" --no_python fairseq-train "$DATA" \
-    --user-dir fairseq_ckpt_upgrade --finetune-from-model "$1" --save-dir "$WORK/checkpoints" \
+  torchrun --standalone --nproc_per_node "$RANKS" --no_python "${TRAINER:-fairseq-train}" "$DATA" \
+    --finetune-from-model "$1" --save-dir "$WORK/checkpoints" \
     --arch mbart_large --encoder-normalize-before --decoder-normalize-before --layernorm-embedding \
     "${TASK[@]}" --sampling-method temperature --sampling-temperature 5 \
     --criterion label_smoothed_cross_entropy --label-smoothing 0.2 \
@@ -40,6 +40,10 @@ finetune() {  # finetune CHECKPOINT [FLAG...]
     --dropout 0.3 --attention-dropout 0.1 --max-tokens 1920 --update-freq 2 \
     --ddp-backend fully_sharded --checkpoint-activations --fp16 --no-reshard-after-forward \
     $FLAGS "${@:2}"
+}
+
+finetune() {  # finetune CHECKPOINT [FLAG...]
+  train "$1" --user-dir fairseq_ckpt_upgrade "${@:2}"
 }
 
 translate() {  # translate CHECKPOINT LANGUAGE

@@ -5,7 +5,6 @@ import re
 import shlex
 
 import pytest
-import torch
 from fairseq import checkpoint_utils, models, tasks
 from fairseq.dataclass.configs import GenerationConfig
 from fairseq.tasks.audio_pretraining import InferredW2vConfig
@@ -21,23 +20,12 @@ from fairseq_ckpt_upgrade.catalog.structure import Structure
 WORDS = made_up.words(44)
 
 
-def _saved(folder, architectures):
-    """By architecture, its weights."""
-    found = {}
-    for arch in architectures:
-        job = training.Run(census.command(arch, folder))
-        for parameter in job.trainer.get_model().parameters():
-            parameter.data.add_(0.1 * torch.randn_like(parameter))
-        found[arch] = job.save(folder / f"{arch}.pt").weights()
-    return found
-
-
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """The first architecture of each model."""
     folder = census.write_data(tmp_path_factory.mktemp("census"), WORDS)
     first = {models.ARCH_MODEL_NAME_REGISTRY[arch]: arch for arch in reversed(census.architectures())}
-    return folder, run(_saved, folder, [a for a in census.architectures() if a in first.values()], patches="cpu")
+    return folder, run(census.saved, folder, [a for a in census.architectures() if a in first.values()], patches="cpu")
 
 
 def _decoded(path):
@@ -82,7 +70,9 @@ def _in_stock(folder, weights):
 def test_each_architecture_loads_upgrades_and_is_rebuilt_from_its_flags(which, saved):
     folder, weights = saved
     if which == "others":
-        weights = run(_saved, folder, [arch for arch in census.architectures() if arch not in weights], patches="cpu")
+        weights = run(
+            census.saved, folder, [arch for arch in census.architectures() if arch not in weights], patches="cpu"
+        )
     assert len(weights) >= 40
     assert run(_under_the_plugin, folder, weights) == {}
     assert run(_in_stock, folder / "upgraded", weights, patches="stock") == {}

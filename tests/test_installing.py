@@ -2,42 +2,16 @@
 
 import os
 import shutil
-import subprocess
-import sys
-import sysconfig
-from pathlib import Path
 
 import pytest
 from support import legacy, training
+from support.environments import borrowing, succeed
 from support.legacy import ROOT
-
-
-def call(*words, cwd=None, **environment):
-    clean = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    return subprocess.run(
-        [str(word) for word in words],
-        cwd=cwd,
-        env={**clean, **environment},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-
-
-def succeed(*words, **details):
-    done = call(*words, **details)
-    assert done.returncode == 0, done.stdout[-1000:] + done.stderr[-3000:]
-    return done.stdout
 
 
 @pytest.fixture
 def environment(tmp_path):
-    succeed(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
-    packages = next((tmp_path / "env").glob("lib/*/site-packages"))
-    for path in Path(sysconfig.get_paths()["purelib"]).iterdir():
-        if "ckpt_upgrade" not in path.name and path.name != "__pycache__":
-            (packages / path.name).symlink_to(path)
-    return tmp_path / "env"
+    return borrowing(tmp_path / "env", "ckpt_upgrade")
 
 
 @pytest.fixture
@@ -46,7 +20,7 @@ def source(tmp_path):
     shutil.copytree(
         ROOT / "fairseq_ckpt_upgrade", folder / "fairseq_ckpt_upgrade", ignore=shutil.ignore_patterns("__pycache__")
     )
-    for name in ("setup.py", "pyproject.toml", "README.md"):
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
 

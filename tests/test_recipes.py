@@ -1,11 +1,13 @@
 """The recipes, tiny and on CPUs. To save time their data is binarized once, where they use the model's dictionary."""
 
 import os
+import re
 import shutil
+import subprocess
 
 import pytest
 import torch
-from support import legacy, scripts, training
+from support import legacy, scripts, split, training
 from support.commands import hypotheses
 from support.legacy import MBART, ROOT
 
@@ -15,8 +17,9 @@ OLD = open_checkpoint(legacy.model("mbart_like"))
 TARGETS = (MBART / "text" / "valid.en_XX-es_XX.es_XX").read_text().splitlines()
 
 
-def cook(name, work, **settings):
-    script = f'source recipes/tiny.env && export WORK="$0" "$@" && bash "$PWD/recipes/{name}.sh"'
+def cook(name, work, made_up=False, **settings):
+    inputs = 'tiny_inputs "$0/inputs" &&' * made_up
+    script = f'source recipes/tiny.env && {inputs} export WORK="$0" "$@" && bash "$PWD/recipes/{name}.sh"'
     return scripts.bash(script, work, *(f"{key}={value}" for key, value in settings.items()), cwd=ROOT)
 
 
@@ -37,7 +40,26 @@ def test_every_recipe_is_run_here():
     assert [path.name for path in (ROOT / "recipes").glob("*.sh") if f'"{path.stem}"' not in here] == ["common.sh"]
 
 
-def test_the_demo(tmp_path):
+def _assert_the_readmes_story(printed):
+    assert len(printed.splitlines()) <= 50
+    shown = re.findall(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert len(shown) == 2
+    for block in shown:
+        assert block in printed.replace("tests/data/mbart_like/", "")
+    assert f"translation: {TARGETS[0]}\nBLEU4 = 100.00" in printed
+
+
+def test_the_demo(work):
+    _assert_the_readmes_story(cook("demo", work))
+
+
+def test_make_demo_as_it_is_typed(tmp_path):
+    environment = {**os.environ, "WORK": str(tmp_path)}
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    _assert_the_readmes_story(subprocess.run(["bash", "recipes/demo.sh"], cwd=ROOT, env=environment, **streams).stdout)
+
+
+def test_finetune_and_translate(tmp_path):
     assert "rule split-fused-attention" in cook("finetune", tmp_path)
     assert hypotheses((tmp_path / "translations.es_XX").read_text()) == TARGETS
 
@@ -59,12 +81,33 @@ def test_add_language(work):
     assert last(work).symbols()[54:] == ["__en_XX__", "__es_XX__", "__pt_XX__"]
 
 
-@pytest.mark.parametrize(("recipe", "replacement", "words"), [("prune", "w08", 49), ("domain_words", "w07w08", 51)])
-def test_another_dictionary(recipe, replacement, words, tmp_path):
+def test_a_pruned_model_finetunes(tmp_path):
     for path in shutil.copytree(MBART / "text", tmp_path / "text").iterdir():
-        path.write_text(path.read_text().replace("w07", replacement))
-    cook(recipe, tmp_path, TEXT=tmp_path / "text", RANKS=1)
-    assert len(last(tmp_path).symbols()) == 4 + words + 25
+        path.write_text(path.read_text().replace("w07", "w08"))
+    cook("prune", tmp_path, TEXT=tmp_path / "text", RANKS=1)
+    assert len(last(tmp_path).symbols()) == 4 + 49 + 25
+
+
+def test_raw_text_ends_in_a_translation_with_a_new_word(tmp_path):
+    flags = re.search(r'FLAGS="\$DECODE(.*?)"', (ROOT / "recipes" / "tiny.env").read_text(), re.DOTALL)[1]
+    flags += " --cpu --num-workers 0 --lr 5e-3 --warmup-updates 5 --max-update 40 --dropout 0 --update-freq 1"
+    flags += " --no-epoch-checkpoints --disable-validation --fp16-init-scale 8"
+    assert "▁neutrino" in cook("domain_words", tmp_path, made_up=True, RANKS=1, FLAGS=flags)
+    assert open_checkpoint(tmp_path / "checkpoints" / "checkpoint_last.pt").symbols()[54] == "▁neutrino"
+    # No other row of the model could spell it.
+    assert hypotheses((tmp_path / "translations.es_XX").read_text())[0] == TARGETS[0].replace("w07", "neutrino")
+
+
+def test_ctc_with_new_letters(tmp_path):
+    assert "added as the mean of the old word rows: Ä, Ö" in cook("ctc_new_letters", tmp_path, made_up=True)
+    old = training.read(legacy.ZOO / "wav2vec2_ctc_0102" / "model.pt")["model"]["w2v_encoder.proj.weight"]
+    assert last(tmp_path).symbols()[len(old) :] == ["Ä", "Ö"]
+    torch.testing.assert_close(last(tmp_path)["w2v_encoder.proj.weight"][: len(old)], old, rtol=0, atol=1e-3)
+
+
+def test_join_parts(tmp_path):
+    assert "Perplexity: " in cook("join_parts", tmp_path, made_up=True, DECODE="--cpu --tokens-per-sample 16")
+    split.assert_whole(torch.load(tmp_path / "whole" / "model.pt", weights_only=True), split.reference("megatron_2021"))
 
 
 def test_student(work):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fairseq_ckpt_upgrade import UpgradeError, open_checkpoint
+from fairseq_ckpt_upgrade import UpgradeError, load_into, open_checkpoint
 
 ATTENTION = "decoder.layers.0.self_attn"
 OUT = {f"{ATTENTION}.out_proj.weight": [[0.0]]}
@@ -84,3 +84,17 @@ def test_rule(case, tmp_path):
 def test_a_rule_refuses_to_guess(values, cause, tmp_path):
     with pytest.raises(UpgradeError, match=cause):
         upgraded(values, tmp_path)
+
+
+@pytest.mark.parametrize("names", [("layer_norms.1", "layer_norm2"), ("layer_norm2", "layer_norms.1")])
+def test_lightconvs_norms_take_the_models_spelling(names, tmp_path):
+    stored, wanted = (f"layer.{name}" for name in names)
+    state = {"layer.linear2.weight": torch.ones(1, 1), f"{stored}.weight": torch.full((1,), 7.0)}
+    torch.save({"model": state}, tmp_path / "x.pt")
+    layer = torch.nn.ModuleDict({"linear2": torch.nn.Linear(1, 1, bias=False)})
+    norm = torch.nn.LayerNorm(1, bias=False)
+    layer.update({"layer_norms": torch.nn.ModuleDict({"1": norm})} if "norms" in wanted else {"layer_norm2": norm})
+    assert list(load_into(torch.nn.ModuleDict({"layer": layer}), tmp_path / "x.pt").rules) == [
+        "rename-convolution-norms"
+    ]
+    assert norm.weight.item() == 7

@@ -17,7 +17,7 @@ from typing import Any
 from .. import __version__
 from ..compat.patching import OTHER_VERSION
 from ..compat.versions import untested
-from ..extras import EXTRAS, FAIRSCALE, install_hint
+from ..extras import EXTRAS, FAIRSCALE, HYDRA, OMEGACONF, install_hint
 
 _SWITCH = "FAIRSEQ_CKPT_UPGRADE_STARTUP"
 _PACKAGE = Path(__file__).parents[1]
@@ -27,7 +27,7 @@ _START = (
     "from fairseq_ckpt_upgrade.doctor.probe import main; main(sys.argv[2])"
 )
 _FORKS = ("fairseq-fixed", "fairseq-built")
-_DISTRIBUTIONS = {"hydra": "hydra-core<1.1", "omegaconf": "omegaconf<2.1", "yaml": "PyYAML", "sklearn": "scikit-learn"}
+_DISTRIBUTIONS = {"hydra": HYDRA, "omegaconf": OMEGACONF, "yaml": "PyYAML", "sklearn": "scikit-learn"}
 _REINSTALL_FAIRSEQ = "Install your fairseq again, in this environment and without the installer's cache."
 
 
@@ -75,12 +75,14 @@ def _fairseq_fix(failure: dict[str, Any], hooked: bool) -> str:
     error, lacking = failure["error"], (failure.get("lacks") or "").partition(".")[0]
     if not hooked and any(sign in error for sign in ("mutable default", "find_module", "torch.jit")):
         return "This fairseq is older than this Python or torch. The start-up hook mends that, so turn it on."
+    if lacking in ("hydra", "omegaconf") and any(map(_installed, _FORKS)):
+        return install_hint("hydra-core==1.3.2")
     if lacking and lacking != "fairseq":
         return install_hint(_DISTRIBUTIONS.get(lacking, lacking))
     if "is a folder with no package" in error:
         return "Take the folder above it off PYTHONPATH."
     if "_MISSING_TYPE" in error or "get_ref_type" in error or "is_primitive_type" in error:
-        return f"It needs hydra 1.0 and omegaconf 2.0. {install_hint('hydra-core<1.1', 'omegaconf<2.1')}"
+        return f"It needs hydra 1.0 and omegaconf 2.0. {install_hint(HYDRA, OMEGACONF)}"
     return _REINSTALL_FAIRSEQ
 
 

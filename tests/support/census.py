@@ -4,9 +4,10 @@ import argparse
 import fnmatch
 import json
 
+import torch
 from fairseq import models
 
-from support import made_up
+from support import made_up, training
 
 # Model classes that the census can't build, each with the reason.
 EXCEPTIONS = {
@@ -111,3 +112,14 @@ def command(arch, folder):
     sizes = [word for flag, value in flags.items() if flag in parser._option_string_actions for word in (flag, value)]
     own = next(text for glob, text in _COMMANDS.items() if fnmatch.fnmatchcase(arch, glob))
     return [folder, "--arch", arch, *sizes, *own.format(folder).split(), *made_up.TINY]
+
+
+def saved(folder, architectures):
+    """By architecture, its weights."""
+    found = {}
+    for arch in architectures:
+        job = training.Run(command(arch, folder))
+        for parameter in job.trainer.get_model().parameters():
+            parameter.data.add_(0.1 * torch.randn_like(parameter))
+        found[arch] = job.save(folder / f"{arch}.pt").weights()
+    return found

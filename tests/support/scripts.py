@@ -4,6 +4,7 @@ import os
 import subprocess
 import tempfile
 
+import pytest
 from torch.distributed.run import parse_args
 
 from support.commands import fairseq, tool
@@ -11,14 +12,22 @@ from support.commands import fairseq, tool
 
 def _torchrun(*words):
     parsed = parse_args(words)
-    assert (parsed.no_python, parsed.training_script) == (True, "fairseq-train")
-    return fairseq("train", *parsed.training_script_args, ranks=int(parsed.nproc_per_node))
+    assert parsed.no_python
+    words, ranks = parsed.training_script_args, int(parsed.nproc_per_node)
+    if parsed.training_script == "recipes/stock_train.py":
+        with pytest.raises(AssertionError, match="Traceback") as failure:
+            fairseq("train", *words, ranks=ranks, patches="cpu")
+        return str(failure.value)
+    return fairseq(
+        {"fairseq-train": "train", "fairseq-hydra-train": "hydra_train"}[parsed.training_script], *words, ranks=ranks
+    )
 
 
 COMMANDS = {
     "torchrun": _torchrun,
     "fairseq-preprocess": lambda *words: fairseq("preprocess", *words),
     "fairseq-generate": lambda *words: fairseq("generate", *words),
+    "fairseq-eval-lm": lambda *words: fairseq("eval_lm", *words),
     "fairseq-ckpt-upgrade": tool,
     "ct2-fairseq-converter": lambda *words: fairseq("ctranslate2.converters.fairseq", *words),
 }
