@@ -45,7 +45,7 @@ setup(
     install_requires=["numpy>=1.20", "PyYAML>=5.1", "tabulate>=0.8", "tqdm>=4.60", "zlib-ng>=0.4"],
     extras_require={
         **runpy.run_path(str(PACKAGE / "extras.py"))["EXTRAS"],
-        "test": ["pytest", "pytest-xdist", "hypothesis", "ctranslate2", "subword-nmt", "soundfile"],
+        "test": ["pytest", "pytest-xdist", "hypothesis", "ctranslate2", "subword-nmt", "soundfile", "editdistance"],
     },
     entry_points={"console_scripts": ["fairseq-ckpt-upgrade = fairseq_ckpt_upgrade.cli:main"]},
     cmdclass={"build_py": BuildWithStartupHook},

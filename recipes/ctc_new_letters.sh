@@ -1,5 +1,6 @@
 #!/bin/bash
 # Go on training a wav2vec 2.0 CTC model on speech that has new letters. Each old letter keeps its row.
+# fairseq needs the packages soundfile and editdistance for this.
 #   CTC         the finetuned model.pt, with its dict.ltr.txt beside it
 #   SPEECH      fairseq's manifests and transcripts: {train,valid}.{tsv,ltr}
 #   WORK        a folder for everything that is written

@@ -21,7 +21,7 @@ printf '%s \\\n    --user-dir fairseq_ckpt_upgrade\n' "$COMMAND"
 finetune "$MODEL" > "$WORK/train.log" 2>&1
 awk '/ [|] fairseq_ckpt_upgrade [|] finetune / { sub(/.* [|] /, ""); print; told = 1; next } told && /^  / { print; next } { told = 0 }' \
   "$WORK/train.log"
-grep -o 'Saved checkpoint [^ ]* (epoch [0-9]* @ [0-9]* updates' "$WORK/train.log" | tail -n 1 | sed 's/$/)/'
+grep -m 1 -o 'done training in .*' "$WORK/train.log"
 
 printf '\n3. The result translates. Its language is a toy one.\n\n'
 translate "$WORK/checkpoints/checkpoint_last.pt" es_XX > "$WORK/translate.log" 2>&1

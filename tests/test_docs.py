@@ -32,6 +32,8 @@ def test_examples_run(page, data, tmp_path, monkeypatch):
     for code in ("en_XX", "es_XX"):
         shutil.copy(MBART / "text" / f"valid.en_XX-es_XX.{code}", f"train.spm.{code}")
     shutil.copytree(ROOT / "user_dir_example", "user_dir_example")
+    shutil.copytree(legacy.ZOO / "wav2vec2_ctc_0102", "speech")
+    shutil.copytree(legacy.DATA / "split" / "megatron_2021", "megatron", ignore=shutil.ignore_patterns("reference.pt"))
     tool("reshard", legacy.DATA / "stored_v1" / "run.pt", "-o", "checkpoints/checkpoint_last.pt", "--world-size", 2)
     flags = [
         *legacy.finetuning(data)[1:],
@@ -60,13 +62,13 @@ def test_examples_run(page, data, tmp_path, monkeypatch):
                 )
             elif program == "make":
                 assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
-            else:  # the version matrix runs these
-                assert line.replace("pip install", "pip install -q") in (ROOT / ".ci" / "matrix").read_text()
+            elif not source.startswith("uv venv"):  # the version matrix takes that block from the README
+                assert line in re.sub(r" -q| --python [\d.]+", "", (ROOT / ".ci" / "matrix").read_text())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = path or page.name
         assert (page.parent / path).exists()
         headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE) if anchor else [""]

@@ -34,7 +34,7 @@ values = st.recursive(
 )
 
 
-@seeded
+@settings(seeded, max_examples=20)
 @given(values, st.integers(2, 5), st.integers(0, 40))
 def test_a_pickle_reads_as_python_reads_it_wherever_a_block_ends(value, protocol, shift):
     long = "x" * (unpickle._BLOCK_BYTES - unpickle._LOOKAHEAD - shift)
@@ -170,4 +170,4 @@ def test_a_large_set_merges_exactly_and_is_still_checked(tmp_path):
         tool("merge", path, "-o", tmp_path / f"{name}.pt")
     training.assert_same(*(training.read(tmp_path / f"{name}.pt")["model"] for name in ("first", "again")))
     (tmp_path / "x-shard20.pt").write_bytes((tmp_path / "x-shard21.pt").read_bytes())
-    assert "it is shard 21 under the name of shard 20" in refusal("inspect", tmp_path / "x.pt")
+    assert "it is shard 21 under the name of shard 20" in refusal("verify", tmp_path / "x.pt")

@@ -90,9 +90,10 @@ def test_a_pruned_model_finetunes(tmp_path):
 
 def test_raw_text_ends_in_a_translation_with_a_new_word(tmp_path):
     flags = re.search(r'FLAGS="\$DECODE(.*?)"', (ROOT / "recipes" / "tiny.env").read_text(), re.DOTALL)[1]
-    flags += " --cpu --num-workers 0 --lr 5e-3 --warmup-updates 5 --max-update 40 --dropout 0 --update-freq 1"
+    flags += " --cpu --num-workers 0 --lr 2e-2 --warmup-updates 5 --max-update 50 --dropout 0 --update-freq 1"
+    flags += " --attention-dropout 0 --label-smoothing 0 --max-tokens 1000"
     flags += " --no-epoch-checkpoints --disable-validation --fp16-init-scale 8"
-    assert "▁neutrino" in cook("domain_words", tmp_path, made_up=True, RANKS=1, FLAGS=flags)
+    assert "▁neutrino" in cook("domain_words", tmp_path, made_up=True, RANKS=1, FLAGS=flags, PAIRS="en_XX-es_XX")
     assert open_checkpoint(tmp_path / "checkpoints" / "checkpoint_last.pt").symbols()[54] == "▁neutrino"
     # No other row of the model could spell it.
     assert hypotheses((tmp_path / "translations.es_XX").read_text())[0] == TARGETS[0].replace("w07", "neutrino")

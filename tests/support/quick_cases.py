@@ -4,7 +4,7 @@ import fnmatch
 
 # By the start of a test's name, globs for its cases.
 KEPT = {
-    "test_examples_run": ["README.md", "commands.md", "python.md", "rules.md", "vocabularies.md"],
+    "test_examples_run": ["README.md", "guide.md", "commands.md", "python.md", "rules.md", "vocabularies.md"],
     "test_each_architecture_comes_out": ["some"],
     "test_m2m_and_nllb": ["m2m*"],
     "test_families_without_languages": ["*bart-large", "*-roberta"],
