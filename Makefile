@@ -4,17 +4,20 @@ VENV ?= .venv
 OWN_PATH := $(PATH)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 SHELL := bash
+# Only the modules that are used get compiled, when they are first imported.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(VENV)/bin/pip install -q --no-compile
 
 .PHONY: demo test test-all test-published lint bench matrix deepspeed gpu-check gpu-wheels
 
 # pip 24.1 and later refuse the omegaconf that fairseq needs. iopath changes fairseq's logging, so it stays apart.
 $(VENV)/ready: setup.py fairseq_ckpt_upgrade/extras.py .ci/transformers4.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q 'pip<24.1' wheel
-	$(VENV)/bin/pip install -q torch==2.13.0
-	$(VENV)/bin/pip install -q -e '.[train,transformers,test]' ruff mypy import-linter types-tabulate types-tqdm
-	$(VENV)/bin/pip install -q --no-deps --upgrade --target $(VENV)/apart iopath==0.1.10
-	$(VENV)/bin/pip install -q --no-deps --upgrade --target $(VENV)/transformers4 -r .ci/transformers4.txt
+	$(INSTALL) 'pip<24.1' wheel
+	$(INSTALL) torch==2.13.0
+	CFLAGS=-g0 $(INSTALL) -e '.[train,transformers,test]' ruff mypy import-linter types-tabulate types-tqdm
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/apart iopath==0.1.10
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/transformers4 -r .ci/transformers4.txt
 	touch $@
 
 # In a folder of its own, which only the tests of cpu_adam put on the path.
@@ -23,7 +26,7 @@ export DEEPSPEED_FOLDER
 deepspeed: $(DEEPSPEED_FOLDER)/ready
 $(DEEPSPEED_FOLDER)/ready: .ci/deepspeed.txt $(VENV)/ready
 	rm -rf $(@D)/compiled
-	$(VENV)/bin/pip install -q --no-deps --upgrade --target $(@D) -r $<
+	$(INSTALL) --no-deps --upgrade --target $(@D) -r $<
 	$(VENV)/bin/python tests/support/deepspeed_op.py
 	touch $@
 

@@ -97,7 +97,17 @@ def test_only_the_users_own_code_warns_in_the_tools_output(data, tmp_path):
     folder = shutil.copytree(legacy.ROOT / "user_dir_example", tmp_path / "mine")
     with open(folder / "__init__.py", "a") as code:
         code.write("\nimport warnings; warnings.warn('my own')\n")
-    words = ["upgrade", MODEL, "-o", tmp_path / "x.pt", "--user-dir", folder, "--", *legacy.finetuning(data)]
+    words = [
+        "upgrade",
+        MODEL,
+        "-o",
+        tmp_path / "x.pt",
+        "--weights-only",
+        "--user-dir",
+        folder,
+        "--",
+        *legacy.finetuning(data),
+    ]
     done = call(sys.executable, *OURS, *words, *legacy.FSDP)
     assert done.stdout.startswith("convert from")
     assert ["my own" in line for line in done.stderr.splitlines()] == [True, True]

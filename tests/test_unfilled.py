@@ -43,11 +43,32 @@ def _lacking(model):
     model.unsaved = nn.Parameter(nn.init.normal_(torch.empty(3)))
 
 
+def _own_generator(model):
+    generator = torch.Generator().manual_seed(1)
+    model.encoder.layers[0].fc1.weight.data.normal_(generator=generator)
+    model.unsaved = torch.randn(3, generator=generator)
+
+
+def _sparse(model):
+    model.unsaved = torch.eye(3).to_sparse().to_dense()
+
+
+def _after_another_model(model):
+    checkpoint_utils.load_model_ensemble([str(path := legacy.model("transformer_090_sgd"))], {"data": str(path.parent)})
+    _drawn(model)
+
+
+def _upgraded(model):
+    model.unsaved = nn.Parameter(torch.zeros(3))
+    type(model).upgrade_state_dict = lambda _, state_dict: state_dict.update(unsaved=torch.randn(3))
+
+
 def _constant(model):
     model.register_buffer("unsaved", torch.arange(3.0).cos(), persistent=False)
 
 
 ADDITIONS = (_drawn, _filled, _derived, _assigned, _hidden, _looked_at, _lacking, _constant)
+ADDITIONS += (_own_generator, _sparse, _after_another_model, _upgraded)
 
 
 def _with(addition, path):

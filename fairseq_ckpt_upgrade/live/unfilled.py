@@ -28,7 +28,10 @@ _ABOUT_FORM = re.compile(
 
 
 def _storage(tensor: torch.Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage())
+    try:
+        return StorageWeakRef(tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage())
+    except (RuntimeError, ValueError) as error:  # a sparse or a lazy tensor has none
+        raise ValuesNeeded from error
 
 
 def _generator() -> bytes:
@@ -51,6 +54,11 @@ class Unfilled(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._marked: set[StorageWeakRef] = set()
+        self._generator_after = b""
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        self._generator_after = _generator()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, given = getattr(function, "__name__", ""), list(_tensors_in([args, kwargs]))
@@ -59,7 +67,7 @@ class Unfilled(TorchFunctionMode):
             return given[0]
         if not self._marked:
             return function(*args, **kwargs or {})
-        marked = any(_storage(tensor) in self._marked for tensor in given)
+        marked = any(_storage(tensor) in self._marked for tensor in given) or (kwargs or {}).get("generator")
         generator = None if marked or function is torch.empty else _generator()
         try:
             result = function(*args, **kwargs or {})
@@ -89,8 +97,9 @@ class Unfilled(TorchFunctionMode):
         hooks = [(module, hook) for module, hook in every if isinstance(hook, WeightNorm)]
         filled = (slot.tensor for name, slot in model.slots.items() if name in result.weights)
         remade = (getattr(module, hook.name) for module, hook in hooks)
-        # A module may build more from entries that aren't tensors, as data2vec does its teacher.
-        if loading.report.new or result.attachments or self._leaves_any([*filled, *remade]):
+        # The model's upgrade methods may draw values. And data2vec builds its teacher for an entry that is no tensor.
+        drew = self._generator_after != _generator()
+        if drew or loading.report.new or result.attachments or self._leaves_any([*filled, *remade]):
             raise ValuesNeeded
         loading.fill_model()
         if loading.read_initial:

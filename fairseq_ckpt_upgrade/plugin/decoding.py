@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import os
 import random
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,12 +33,14 @@ from ..plan.repairs import Repair
 from ..plan.stale_keys import without_stale_keys
 from ..storage.inputs import close_all
 from .joined import pad_dictionaries, tokenizer_as_data
-from .options import decodes_at_random, decodes_in_a_pipeline, decoding_options, settings_of
+from .options import decodes_in_a_pipeline, decoding_options, draws_after_loading, settings_of
 from .remote import local_path
 from .stored_settings import blaming_settings, complete_task_settings, installed_fields, predated_switches, repaired
 from .training import forget_layers_to_keep
 
 _INITIALISE = "FAIRSEQ_CKPT_UPGRADE_INITIALISE"
+# A model may load another while it is built, and then go on drawing its own values.
+_inside_a_load = False
 
 
 @dataclasses.dataclass
@@ -124,28 +127,31 @@ def _build(
     return model, cfg, task
 
 
-def _load(
-    path: str, given: Mapping[str, Any], task: Any, options: Options, unfilled: Unfilled | None
-) -> tuple[Any, ...]:
-    checkpoint = read_checkpoint(path, experts=False)
-    with tokenizer_as_data(checkpoint, given) as overrides:
-        model, cfg, task = _build(checkpoint, overrides, task, unfilled)
-    load_weights(model, checkpoint, options, "decode", settings_of(cfg), task, unfilled)
-    forget_layers_to_keep(cfg.model)
-    return model, cfg, task
+def _load(paths: list[str], given: Mapping[str, Any], task: Any, options: Options, quickly: bool) -> tuple[Any, ...]:
+    models, cfg = [], None
+    for path in paths:
+        checkpoint, unfilled = read_checkpoint(path, experts=False), Unfilled() if quickly else None
+        with tokenizer_as_data(checkpoint, given) as overrides:
+            model, cfg, task = _build(checkpoint, overrides, task, unfilled)
+        load_weights(model, checkpoint, options, "decode", settings_of(cfg), task, unfilled)
+        forget_layers_to_keep(cfg.model)
+        models.append(model)
+    return models, cfg, task
 
 
 @collecting_rarely()
-def _load_soonest(path: str, given: Mapping[str, Any], task: Any, options: Options) -> tuple[Any, ...]:
+def _load_soonest(paths: list[str], given: Mapping[str, Any], task: Any, options: Options) -> tuple[Any, ...]:
     """Without a random initialisation or, if any of that would show, as if we had never tried."""
-    if not (decodes_at_random() or os.environ.get(_INITIALISE) == "1"):
-        of_torch, of_numpy, of_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
-        with contextlib.suppress(ValuesNeeded):
-            return _load(path, given, task, options, Unfilled())
-        torch.set_rng_state(of_torch)
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
-    return _load(path, given, task, options, None)
+    slowly = _inside_a_load or draws_after_loading() or os.environ.get(_INITIALISE) == "1"
+    with swapped(sys.modules[__name__], "_inside_a_load", True):
+        if not slowly:
+            of_torch, of_numpy, of_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
+            with contextlib.suppress(ValuesNeeded):
+                return _load(paths, given, task, options, quickly=True)
+            torch.set_rng_state(of_torch)
+            np.random.set_state(of_numpy)
+            random.setstate(of_python)
+        return _load(paths, given, task, options, quickly=False)
 
 
 def _load_through_engine() -> None:
@@ -175,11 +181,7 @@ def _load_through_engine() -> None:
         options = decoding_options(arg_overrides)
         # fairseq turns `strict` off for shards only because it loses their tied weights.
         options = options if strict or num_shards > 1 else lenient(options)
-        models, cfg = [], None
-        for path in paths:
-            model, cfg, task = _load_soonest(path, arg_overrides or {}, task, options)
-            models.append(model)
-        return models, cfg, task
+        return _load_soonest(paths, arg_overrides or {}, task, options)
 
 
 PATCHES = (Patch("loading for decoding", _load_through_engine, required=True),)

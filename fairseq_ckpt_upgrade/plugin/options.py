@@ -24,6 +24,7 @@ from ..errors import UpgradeError
 from ..options import Options, add_arguments, given_in
 
 _REFUSED = 2
+_TRAINS = "is training"
 # The running command's options. Decoding gets no configuration that could carry them.
 _command_options: dict[str, Any] = {}
 _command_flags: dict[str, Any] = {}
@@ -53,9 +54,9 @@ def decodes_in_a_pipeline(overrides: Mapping[str, Any] | None) -> bool:
     return bool({**_command_flags, **(overrides or {})}.get("pipeline_model_parallel"))
 
 
-def decodes_at_random() -> bool:
+def draws_after_loading() -> bool:
     """Whether the running command draws from the generator that it seeded before loading the model."""
-    return bool(_command_flags.get("sampling") or _command_flags.get("retain_dropout"))
+    return any(map(_command_flags.get, ("sampling", "retain_dropout", _TRAINS)))
 
 
 def _tell(error: UpgradeError) -> None:
@@ -130,6 +131,7 @@ def _follow_hydra() -> None:
     def add_defaults(original: Any, cfg: Any) -> None:
         original(cfg)
         cpu.note_configuration(cfg)
+        _command_flags[_TRAINS] = True  # only training calls it
         # Otherwise hydra reports errors itself, and 1.0 fails at that on Python 3.10 and later.
         os.environ.setdefault("HYDRA_FULL_ERROR", "1")
         _end_quietly_on_refusal()

@@ -46,6 +46,7 @@ LEFT_OUT = (
     "test_frozen_encoder",
     "test_add_language",
     "test_student",
+    "test_raw_text_ends_in_a_translation",
     "test_doctor_finds_nothing",
     "test_only_the_users_own_code_warns",
     "test_a_zip_file_past_4_gib",
