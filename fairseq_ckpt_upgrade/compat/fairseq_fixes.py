@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import importlib
 import importlib.util
 import inspect
+import itertools
 import sys
 from types import SimpleNamespace
 from typing import Any
 
+import hydra
 import numpy as np
 import torch
 from fairseq import options
+from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import utils as distributed_utils
 from omegaconf import OmegaConf, open_dict
 
@@ -93,6 +97,30 @@ def _let_hubert_ctc_build() -> None:
         finally:  # or it would be saved, and refused by the next load
             with open_dict(cfg):
                 del cfg["autoregressive"]
+
+
+def _convert_nested_settings() -> None:
+    """fairseq passes a Namespace inside another to hydra as keys that don't exist yet, which only hydra 1.0 takes."""
+    if hydra.__version__.startswith("1.0."):
+        return
+
+    @wrap(dataclass_utils, "convert_namespace_to_omegaconf", ["args"], everywhere=True)
+    def convert(original: Any, args: Any) -> Any:
+        nested = {key: value for key, value in vars(args).items() if isinstance(value, argparse.Namespace)}
+        with contextlib.ExitStack() as without_them:
+            for key in nested:
+                without_them.enter_context(swapped(args, key, None))
+            cfg = original(args)
+        for group, key in itertools.product(cfg.values() if nested else (), nested):
+            if isinstance(group, argparse.Namespace):
+                setattr(group, key, nested[key])
+            elif OmegaConf.is_dict(group) and key in group:
+                inner = convert_again(nested[key])
+                with dataclass_utils.omegaconf_no_object_check():
+                    group[key] = inner
+        return cfg
+
+    convert_again = dataclass_utils.convert_namespace_to_omegaconf
 
 
 def _keep_layer_lists_as_text() -> None:
@@ -181,6 +209,7 @@ PATCHES = (
     Patch("--bf16 without a TPU", _allow_bf16_without_tpu),
     Patch("mBART's finetuning task", _give_mbarts_task_its_arguments),
     Patch("HuBERT with CTC", _let_hubert_ctc_build),
+    Patch("nested settings under a later hydra", _convert_nested_settings),
     Patch("cpu_adam with today's DeepSpeed", _fit_cpu_adam_to_deepspeed),
     Patch("the reason why EMA fails under FSDP", _explain_ema_under_fsdp),
 )
