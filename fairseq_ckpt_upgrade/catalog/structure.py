@@ -63,7 +63,9 @@ class Structure:
                     self.families.setdefault(prefix, []).append(family)
 
     def _has(self, prefix: str, *globs: str) -> bool:
-        return bool(globs) and any(map(_under(prefix, globs).fullmatch, self.names))
+        if not re.search("[*#{]", "".join(globs)):
+            return any(prefix + glob in self.names for glob in globs)
+        return any(map(_under(prefix, globs).fullmatch, self.names))
 
     @property
     def main(self) -> Family | None:

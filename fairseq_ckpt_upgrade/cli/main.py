@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import io
 import json
 import os
@@ -10,7 +12,6 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..collecting import collecting_rarely
 from ..errors import UpgradeError, printable
 from ..options import given_in
 from . import printing
@@ -99,7 +100,16 @@ def _write(arguments: argparse.Namespace, job: Job) -> int:
 _READ_ONLY = {"inspect": _inspect, "diff": _diff, "verify": _verify, "doctor": _doctor}
 
 
+def _as_the_whole_process() -> None:
+    # We multiply no matrices, and numpy's idle threads would spin on the cores that read.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)  # a last collection would only delay the exit
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        _as_the_whole_process()
     words = list(sys.argv[1:] if argv is None else argv)
     cut = words.index("--") if "--" in words and words[0] in TAKES_COMMAND else len(words)
     arguments = build_parser().parse_args(words[:cut])
@@ -115,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     job = Job(given_in(given), command=words[cut + 1 :], **{key: given[key] for key in keys.split() if key in given})
     job.pretrained, job.standalone = given.get("pretrained"), arguments.name == "upgrade"
     try:
-        with libraries_quiet(job.user_dir), collecting_rarely():
+        with libraries_quiet(job.user_dir):
             if job.user_dir:
                 import_user_dir(job.user_dir)
                 job.command = job.command and [*job.command, "--user-dir", job.user_dir]

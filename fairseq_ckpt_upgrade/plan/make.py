@@ -19,7 +19,7 @@ from ..report import Report, fold
 from ..rules.index import QUANTIZATION, apply_built_in
 from ..rules.legacy import Context
 from ..rules.registry import REGISTERED, Registered
-from ..tensors.lazy import LazyTensor, Origin, Weights
+from ..tensors.lazy import Origin, Weights
 from . import edits
 from .check import fit
 from .follow_moments import follow_ema, follow_optimizer, kept_layout
@@ -182,8 +182,7 @@ def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Pla
     if request.keep_ema:
         result.ema = follow_ema(draft, weights)
     report.loaded = sum(not is_bookkeeping(name) for name in weights)
-    resolve = functools.lru_cache(maxsize=None)(LazyTensor.resolved)
-    result.weights = {name: resolve(tensor) for name, tensor in weights.items()}
+    result.weights = {name: tensor.resolved() for name, tensor in weights.items()}
     names = list(target.tensors if target else weights)
     symbols = draft.vocabularies, draft.dictionaries
     return Plan(result, report, *symbols, names, draft.evidence_files, draft.immovable, checkpoint.weights)

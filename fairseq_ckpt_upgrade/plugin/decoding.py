@@ -20,7 +20,6 @@ from ..catalog.renamed import renamed_settings
 from ..checkpoint.as_loaded import as_loaded
 from ..checkpoint.settings import read_settings, with_settings
 from ..checkpoint.value import Checkpoint
-from ..collecting import collecting_rarely
 from ..compat.patching import Overlay, Patch, swapped, wrap
 from ..errors import UpgradeError
 from ..formats.fairseq_file.writer import single_file
@@ -32,6 +31,7 @@ from ..options import Options
 from ..plan.repairs import Repair
 from ..plan.stale_keys import without_stale_keys
 from ..storage.inputs import close_all
+from .collecting import collecting_rarely
 from .joined import pad_dictionaries, tokenizer_as_data
 from .options import decodes_in_a_pipeline, decoding_options, draws_after_loading, settings_of
 from .remote import local_path

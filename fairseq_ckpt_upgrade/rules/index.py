@@ -36,15 +36,15 @@ BUILT_IN: dict[str, Callable[[Weights, Context], Changes]] = {
 
 def replace_names(weights: Weights, changes: dict[str, Weights], rule: str) -> Weights:
     """Put each replacement in the place of the old name. Nothing is overwritten."""
-    result: Weights = {}
+    pairs = [pair for old in weights for pair in (changes[old].items() if old in changes else [(old, weights[old])])]
+    result = dict(pairs)
     came_from: dict[str, str] = {}
-    for old, tensor in weights.items():
-        for new, value in changes.get(old, {old: tensor}).items():
+    for old in weights if len(result) < len(pairs) else ():
+        for new in changes.get(old, [old]):
             if came_from.setdefault(new, old) != old:
                 raise UpgradeError(
                     f"{rule} would make {new} from both {came_from[new]} and {old}. Only one can be kept."
                 )
-            result[new] = value
     return result
 
 

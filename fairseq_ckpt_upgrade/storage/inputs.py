@@ -94,9 +94,10 @@ class InputFile:
 
     def _descriptor(self) -> _Descriptor:
         key = (self._absolute, self._identity)
+        if descriptor := _open.get(key):
+            return descriptor
         with _open_lock:
-            descriptor = _open.pop(key, None) or _Descriptor(os.open(self._absolute, os.O_RDONLY))
-            _open[key] = descriptor
+            descriptor = _open[key] = _Descriptor(os.open(self._absolute, os.O_RDONLY))
             if len(_open) > _MOST_OPEN:
                 _open.popitem(last=False)
         return descriptor

@@ -60,6 +60,9 @@ class Stream:
         return self._buffer[first : self._filled]
 
     def write(self, data: bytes) -> None:
+        if (stop := self._filled + len(data)) <= len(self._buffer):
+            self._buffer[self._filled : stop], self._filled = data, stop
+            return
         rest = memoryview(data)
         while len(rest):
             room = self._take(len(rest))
@@ -79,7 +82,7 @@ class Stream:
 
     def patch(self, offset: int, data: bytes) -> None:
         """Replaces bytes that were written before."""
-        gone = max(0, min(len(data), self._start - offset))
+        gone = 0 if offset >= self._start else min(len(data), self._start - offset)
         if gone:
             self._patches.append((offset, data[:gone]))
         if gone < len(data):

@@ -206,11 +206,19 @@ class LazyTensor:
 
     def resolved(self) -> LazyTensor:
         """The same tensor without labels."""
+        if len(self.runs) == 1 and isinstance(label := self.runs[0].source, Labelled):
+            if (label.tensor.shape, label.tensor.dtype) == (self.shape, self.dtype) and len(label.tensor.runs) == 1:
+                return label.tensor.resolved()
+        elif len(self.runs) == 1:
+            return self
         runs = _unlabelled(self.runs)
         return LazyTensor(self.dtype, self.shape, _joined(runs) if runs[1:] else tuple(runs))
 
     def read_into(self, buffer: memoryview) -> None:
-        _read_runs(self.runs, buffer)
+        if len(self.runs) == 1 and len(buffer) == self.nbytes:
+            self.runs[0].source.read_into(self.runs[0].offset, buffer)
+        else:
+            _read_runs(self.runs, buffer)
 
     def read(self) -> bytearray:
         data = bytearray(self.nbytes)

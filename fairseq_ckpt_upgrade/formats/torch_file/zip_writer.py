@@ -5,6 +5,7 @@ zipfile's checksum is slower than a disk, and its headers take longer than a sma
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import struct
@@ -34,14 +35,22 @@ _LARGEST, _ELSEWHERE = (1 << 31) - 1, 0xFFFFFFFF
 def _local_header(name: bytes, size: int, offset: int) -> bytes:
     """An extra field pads it, so that the data is aligned."""
     gap = -(offset + _LOCAL.size + len(name) + 24) % _ALIGNMENT
-    start = _LOCAL.pack(b"PK\3\4", _COMMON, 0, _ELSEWHERE, _ELSEWHERE, len(name), 24 + gap)
-    return start + name + struct.pack("<2sH", b"FB", gap) + bytes(gap) + struct.pack("<2H2Q", 1, 16, size, size)
+    start, extra = _around_name(len(name), size, gap)
+    return start + name + extra
+
+
+@functools.lru_cache(maxsize=1024)
+def _around_name(length: int, size: int, gap: int) -> tuple[bytes, bytes]:
+    extra = struct.pack(f"<2sH{gap}x2H2Q", b"FB", gap, 1, 16, size, size)
+    return _LOCAL.pack(b"PK\3\4", _COMMON, 0, _ELSEWHERE, _ELSEWHERE, length, len(extra)), extra
 
 
 def _central_header(name: bytes, size: int, offset: int, crc: int) -> bytes:
-    large = [number for number in (size, size, offset) if number > _LARGEST]
-    extra = struct.pack(f"<2H{len(large)}Q", 1, 8 * len(large), *large) if large else b""
-    size, offset = (number if number <= _LARGEST else _ELSEWHERE for number in (size, offset))
+    extra = b""
+    if size > _LARGEST or offset > _LARGEST:
+        large = [number for number in (size, size, offset) if number > _LARGEST]
+        extra = struct.pack(f"<2H{len(large)}Q", 1, 8 * len(large), *large)
+        size, offset = (number if number <= _LARGEST else _ELSEWHERE for number in (size, offset))
     numbers = crc, size, size, len(name), len(extra), 0, 0, 0, 0, offset
     return _CENTRAL.pack(b"PK\1\2", _MADE_ON_UNIX, _COMMON, *numbers) + name + extra
 
