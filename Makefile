@@ -8,7 +8,7 @@ SHELL := bash
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(VENV)/bin/pip install -q --no-compile
 
-.PHONY: demo test test-all test-published lint bench matrix deepspeed gpu-check gpu-wheels
+.PHONY: demo test test-quick test-published lint bench matrix deepspeed gpu-check gpu-wheels
 
 # pip 24.1 and later refuse the omegaconf that fairseq needs. iopath changes fairseq's logging, so it stays apart.
 $(VENV)/ready: setup.py fairseq_ckpt_upgrade/extras.py .ci/transformers4.txt
@@ -35,10 +35,10 @@ demo: $(VENV)/ready
 	@WORK=scratch/demo bash recipes/demo.sh
 
 test: $(VENV)/ready deepspeed
-	pytest -n 2 --dist worksteal -m 'not (network or further)'
-
-test-all: $(VENV)/ready deepspeed
 	pytest -n 2 --dist worksteal
+
+test-quick: $(VENV)/ready
+	pytest -n 2 --dist worksteal -m 'not (network or slow)'
 
 test-published: $(VENV)/ready
 	pytest -m network

@@ -42,7 +42,15 @@ setup(
     packages=find_packages(include=[f"{PACKAGE}*"]),
     package_data={str(PACKAGE): ["py.typed"]},
     python_requires=">=3.8",
-    install_requires=["numpy>=1.20", "PyYAML>=5.1", "tabulate>=0.8", "tqdm>=4.60", "zlib-ng>=0.4"],
+    install_requires=[
+        "numpy>=1.20",
+        "PyYAML>=5.1",
+        "tabulate>=0.8",
+        "tqdm>=4.60",
+        "zlib-ng>=0.4",
+        "filelock>=3.12",
+        "platformdirs>=3",
+    ],
     extras_require={
         **runpy.run_path(str(PACKAGE / "extras.py"))["EXTRAS"],
         "test": ["pytest", "pytest-xdist", "hypothesis", "ctranslate2", "subword-nmt", "soundfile", "editdistance"],

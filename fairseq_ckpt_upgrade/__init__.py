@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .plugin.install import install
     from .rules.registry import register_upgrade_hook
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["UpgradeError", "install", "load_into", "open_checkpoint", "register_upgrade_hook"]
 
 _HOMES = {

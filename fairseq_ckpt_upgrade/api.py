@@ -15,7 +15,7 @@ from .opening import read_checkpoint
 from .options import Options
 from .plan.make import Plan, make_plan
 from .plan.request import Request
-from .storage.inputs import blaming, regions_of
+from .storage.inputs import naming, regions_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -31,7 +31,7 @@ class CheckpointView(Mapping[str, "torch.Tensor"]):
         self._weights = self._plan.result.weights
 
     def _planned(self, uses_symbols: bool) -> Plan:
-        with blaming(self._checkpoint.path):
+        with naming(self._checkpoint.path):
             return make_plan(self._checkpoint, Options(prefix=""), Request("load", uses_symbols=uses_symbols))
 
     @functools.cached_property

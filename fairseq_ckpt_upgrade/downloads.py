@@ -59,6 +59,7 @@ def _walk(folder: str, is_one: Callable[[list[str]], bool]) -> Iterator[str]:
         if is_one(names):
             folders.clear()
             yield place
+            yield from (os.path.join(place, name) for name in sorted(names) if name.endswith(_EXTENSIONS))
             continue
         deeper = os.path.relpath(place, folder).count(os.sep) < _DEEPEST
         folders[:] = sorted(name for name in folders if deeper and not name.startswith(".") and name != "__MACOSX")

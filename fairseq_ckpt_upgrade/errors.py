@@ -7,6 +7,8 @@ from typing import Any
 
 from .extras import EXTRAS, install_hint
 
+OUR_FAULT = "This is a fault of fairseq_ckpt_upgrade, and says nothing about your file. Please report the traceback."
+
 
 def printable(text: object) -> str:
     """Escape what a terminal would act on, line breaks included."""

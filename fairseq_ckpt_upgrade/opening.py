@@ -12,7 +12,7 @@ from .checkpoint.value import Checkpoint
 from .downloads import checkpoints_in, dictionary_folder, the_only, unpacked
 from .errors import UpgradeError
 from .formats import json_record, safetensors_file
-from .formats.dcp.reader import METADATA, read_dcp
+from .formats.dcp.reader import METADATA, indices_among, read_dcp
 from .formats.fairseq_file.reader import read_single, todays_state
 from .formats.fairseq_file.shards import Disk, is_shard, ranks_among, read_set
 from .parts.find import PART, is_a_set, kind_of, members_among
@@ -88,7 +88,7 @@ def _read_folder(folder: str, dcp: bool = True) -> Checkpoint:
     configured = CONFIG in names
     entries = [name for name in WEIGHTS if name in names and (configured or _is_safetensors(name))]
     # transformers has an order of preference among its files.
-    found = [METADATA] * (dcp and METADATA in names) + entries[: 1 if configured else None]
+    found = (indices_among(names)[:1] if dcp else []) + entries[: 1 if configured else None]
     if len(found) > 1:
         listed = " or ".join(os.path.join(folder, name) for name in found)
         raise UpgradeError(f"it holds more than one checkpoint. Name {listed}.", path=folder)
@@ -109,7 +109,7 @@ def _read_folder(folder: str, dcp: bool = True) -> Checkpoint:
 
 def _read_dcp_of(path: str) -> Checkpoint:
     folder = os.path.dirname(path) or "."
-    if not os.path.exists(os.path.join(folder, METADATA)):
+    if not indices_among(Disk().names_in(folder)):
         raise UpgradeError(f"no {METADATA} is beside it. Copy that too, or wait for the save to end.", path=path)
     checkpoint = read_dcp(folder)
     if os.path.basename(path) not in map(os.path.basename, checkpoint.companions):
@@ -141,6 +141,10 @@ def _read_one(path: str, disk: Disk) -> Checkpoint:
 def _in_folder(folder: str, named: str) -> str:
     with blaming(named):
         found = checkpoints_in(folder, _is_one_checkpoint)
+    if len(found) > 1 and folder in found:  # the folder's own name would not tell its form from the others
+        names = Disk().names_in(folder)
+        keys = [*indices_among(names)[:1], *(name for name in WEIGHTS if name in names)]
+        found = [*(os.path.join(folder, key) for key in keys[:1]), *(path for path in found if path != folder)]
     return folder if not found and os.path.exists(os.path.join(folder, CONFIG)) else the_only(found, folder, named)
 
 

@@ -6,7 +6,7 @@ import argparse
 import dataclasses
 import fnmatch
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,7 +68,11 @@ class Options:
                 continue
             if isinstance(value, Mapping):
                 value = [f"{new}={old}" for new, old in value.items()]
-            if not isinstance(value, bool):
+            if _KNOWN[name].default is False:
+                value = _switch(name, value)
+            elif not isinstance(value, (str, os.PathLike, Iterable)):
+                raise UpgradeError(f"the option {name} takes text or a list, and got {value!r}.")
+            else:
                 value = os.fspath(value) if isinstance(value, (str, os.PathLike)) else ",".join(map(str, value))
             if _KNOWN[name].default == ():
                 value = tuple(item.strip() for item in value.split(",") if item.strip())
@@ -96,6 +100,12 @@ class Options:
 
     def for_own_save(self) -> Options:
         return dataclasses.replace(self, **{name: getattr(Options, name) for name in FOR_PRETRAINED})
+
+
+def _switch(name: str, value: Any) -> bool:
+    if (text := str(value).strip().lower()) not in ("true", "false", "1", "0"):
+        raise UpgradeError(f"the option {name} is True or False, and got {value!r}.")
+    return text in ("true", "1")
 
 
 def check_dictionary_count(flag: str, paths: Collection[str]) -> None:

@@ -14,15 +14,9 @@ os.environ["FAIRSEQ_CKPT_UPGRADE_CACHE"] = _CACHE.name
 
 pytest.register_assert_rewrite("support")
 
-from support import legacy, quick_cases  # noqa: E402
+from support import legacy  # noqa: E402
 from support.commands import fairseq  # noqa: E402
 from support.processes import run  # noqa: E402
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in quick_cases.further_cases(items):
-        item.add_marker("further")
 
 
 def pytest_collection_finish():

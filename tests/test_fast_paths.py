@@ -16,16 +16,12 @@ from hypothesis import strategies as st
 from support import legacy, training
 from support.commands import refusal, tool
 
-from fairseq_ckpt_upgrade.checkpoint.as_loaded import as_loaded
-from fairseq_ckpt_upgrade.checkpoint.objects import map_tensors
-from fairseq_ckpt_upgrade.formats.fairseq_file.shards import Disk
-from fairseq_ckpt_upgrade.formats.torch_file import siblings, unpickle
 from fairseq_ckpt_upgrade.formats.torch_file.rebuild import read_pickle
 from fairseq_ckpt_upgrade.formats.torch_file.zip_writer import write_zip
 from fairseq_ckpt_upgrade.storage.checksums import Stretches
 from fairseq_ckpt_upgrade.tensors.arrays import encode, is_finite
 from fairseq_ckpt_upgrade.tensors.lazy import LazyTensor, Source
-from fairseq_ckpt_upgrade.tensors.torch_bridge import from_torch, to_torch
+from fairseq_ckpt_upgrade.tensors.torch_bridge import from_torch
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 atoms = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary(min_size=1)
@@ -35,10 +31,9 @@ values = st.recursive(
 
 
 @settings(seeded, max_examples=20)
-@given(values, st.integers(2, 5), st.integers(0, 40))
-def test_a_pickle_reads_as_python_reads_it_wherever_a_block_ends(value, protocol, shift):
-    long = "x" * (unpickle._BLOCK_BYTES - unpickle._LOOKAHEAD - shift)
-    data = pickle.dumps([long, value, "y" * (unpickle._LOOKAHEAD - shift), value], protocol)
+@given(values, st.integers(0, 5))
+def test_a_pickle_reads_as_python_reads_it(value, protocol):
+    data = pickle.dumps([value, value], protocol)
     stream = io.BytesIO(data + b"rest")
     assert read_pickle(stream)[0] == pickle.loads(data)
     assert stream.read() == b"rest"
@@ -134,33 +129,6 @@ def test_a_zip_file_past_4_gib(tmp_path):
     with zipfile.ZipFile(tmp_path / "x") as archive:
         assert (archive.read("last"), archive.testzip()) == (bytes(range(5)), None)
     (tmp_path / "x").unlink()
-
-
-def _sibling(rank, kind):
-    tied = torch.full((4,), float(rank))
-    settings = Namespace(rank=rank * 30, name=f"rank {rank}", first=rank == 0, none=None if rank % 2 else 0.5 * rank)
-    model = OrderedDict(a=tied, b=tied, c=tied[1:3])
-    odd = {
-        "plain": [("kept", rank)],
-        "size": torch.Size([rank]),
-        "key": {rank: 1},
-        "length": torch.ones(rank + 1),
-        "offset": torch.arange(99.0)[rank : rank + 2],
-        "stride": torch.arange(6.0).view(2, 3).t() + rank,
-        "structure": [0] * (rank // 12),
-    }
-    return {"model": model, "args": settings, "odd": odd[kind]}
-
-
-@pytest.mark.parametrize("kind", ["plain", "size", "key", "length", "offset", "stride", "structure"])
-def test_each_file_of_a_set_gives_what_torch_loads(kind, tmp_path, monkeypatch):
-    parsed, disk = [], Disk()
-    monkeypatch.setattr(siblings, "read_pickle", lambda *given: parsed.append(1) or read_pickle(*given))
-    for rank in range(36):
-        torch.save(_sibling(rank, kind), path := tmp_path / f"{rank}.pt")
-        found = as_loaded(map_tensors(disk.read(str(path)).content, to_torch))
-        assert repr(found) == repr(torch.load(path, weights_only=False))
-    assert kind != "plain" or len(parsed) == 9
 
 
 def test_a_large_set_merges_exactly_and_is_still_checked(tmp_path):

@@ -1,13 +1,20 @@
-"""Settings that fairseq passes to `eval`. Real ones are literals joined by `+` and `*`, and only those get through."""
+"""Stored text that `eval` would run.
+
+Any `--user-dir` may evaluate any setting, so all text is judged by its content. The settings that fairseq itself
+evaluates must also be literals joined by `+` and `*`, as real ones are.
+"""
 
 from __future__ import annotations
 
 import ast
 import re
-import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from ..checkpoint.objects import Constructed, map_values
+from ..checkpoint.record import RECORD_KEY
+from .family import pattern
 
 # Of fairseq 0.12.2, its main and their examples.
 _STRUCTURES = re.compile(
@@ -22,6 +29,17 @@ _SWITCHES = re.compile(
     r"|(en|de)coder_glu|weight_softmax|decoder_zero_init"
 )
 _WORD = re.compile(r"[\w./: -]*")
+# One stored value in place of another, perhaps as the start of a path. Joined references could spell anything.
+_REFERENCE = re.compile(r"\$\{[\w.]+\}(/[\w./-]*)?")
+# Paths and names, such as `runs/try(2)`. With `./` before it a path is the same, and no Python.
+_PLACES = pattern(
+    "data,label_dir,user_dir,save_dir,restore_file,finetune_from_model,continue_once,tensorboard_logdir,log_file",
+    "wandb_project,path,results_path,w2v_path,lang_dict,{source,target}_dict,fixed_dictionary,config_yaml",
+    "sentencepiece_model,bpe_codes,gpt2_{encoder_json,vocab_bpe},ema_seed_model,{en,de}coder_embed_path",
+)
+# Symbols and the names of meters are any text, and nothing takes them for settings.
+_NO_SETTINGS = ("model", "last_optimizer_state", "metrics", "dictionaries")
+_LONGEST_PARSED = 1 << 20
 _MOST_CHARACTERS = 4096
 _MOST_VALUES = 100_000
 
@@ -60,14 +78,50 @@ def _is_literal(text: str) -> bool:
     if len(text) > _MOST_CHARACTERS or "$" in text or "\\" in text:
         return False
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return not text.strip() or _size(ast.parse(text.strip(), mode="eval").body) <= _MOST_VALUES
+        return not text.strip() or _size(ast.parse(text.strip(), mode="eval").body) <= _MOST_VALUES
     except (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError):
         return False
 
 
+def _has_call(source: str | bytes) -> bool:
+    """A string inside the text counts too, since fairseq takes the quotes off some settings."""
+    try:
+        nodes = list(ast.walk(ast.parse(source.strip())))
+    except (SyntaxError, ValueError):
+        return False
+    except (RecursionError, MemoryError):
+        return True
+    inner = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, (str, bytes)))
+    return any(isinstance(node, (ast.Call, ast.comprehension)) for node in nodes) or any(map(runs_code, inner))
+
+
+def runs_code(text: str | bytes) -> bool:
+    """True if the text is Python with a call in it, or if omegaconf or hydra could turn it into that."""
+    if isinstance(text, bytes):
+        return _has_call(text) or runs_code(text.decode("latin1"))
+    if "${" in text and not _REFERENCE.fullmatch(text):
+        return True
+    if not re.search(r"[(\[{]", text):
+        return False
+    return len(text) > _LONGEST_PARSED or any(map(_has_call, {text, text.replace("\\", ""), text.rstrip("/")}))
+
+
+def _texts(value: Any) -> Iterator[str | bytes]:
+    """Yield the text in a value, at any depth. A mapping's values are judged under their own keys."""
+    if isinstance(value, (str, bytes)):
+        yield value
+    elif isinstance(value, Constructed) and value.path.startswith("pathlib."):
+        yield "/".join(value.arguments or ())
+    elif isinstance(value, Constructed):
+        yield from _texts([list(part.items()) if isinstance(part, dict) else part for part in value.arguments or ()])
+    elif isinstance(value, (list, tuple, set, dict)):
+        for item in value:
+            yield from _texts(item)
+
+
 def is_safe(key: str, value: Any) -> bool:
+    if any(map(runs_code, _texts(value))):
+        return False
     switch = _SWITCHES.fullmatch(key)
     if not (switch or _STRUCTURES.fullmatch(key)) or isinstance(value, (bool, int, float, type(None))):
         return True
@@ -87,9 +141,26 @@ def _settings(value: Any) -> Iterator[tuple[str, Any]]:
         yield from _settings(item)
 
 
+def with_harmless_paths(envelope: dict[str, Any]) -> dict[str, Any]:
+    """Return the envelope with `./` before each relative path that happens to read as a call."""
+
+    def respelled(group: Any) -> Any:
+        fields = vars(group) if isinstance(group, Namespace) else group if isinstance(group, dict) else {}
+        for key, value in fields.items():
+            if isinstance(value, str) and _PLACES.fullmatch(str(key)) and runs_code(value):
+                fields[key] = "./" + value
+        return group
+
+    return {**envelope, **{key: map_values(envelope[key], respelled) for key in ("args", "cfg") if key in envelope}}
+
+
 def unsafe_settings(envelope: Mapping[str, Any]) -> list[str]:
-    """A problem for each stored setting, at any depth, that would run as code."""
-    stored = _settings([envelope.get("args"), envelope.get("cfg")])
+    """Return a problem for each stored value, at any depth, that `eval` would run as code."""
+    held = {k: v for k, v in with_harmless_paths(dict(envelope)).items() if not str(k).startswith(RECORD_KEY)}
+    for name in ("extra_state", "task_state"):
+        if isinstance(held.get(name), dict):
+            held[name] = {key: value for key, value in held[name].items() if key not in _NO_SETTINGS}
+    stored = _settings({key: value for key, value in held.items() if key not in _NO_SETTINGS})
     return [
         f"its stored {key} is no plain literal, and fairseq would run it as Python. Don't trust this file."
         for key in dict.fromkeys(key for key, value in stored if not is_safe(key, value))

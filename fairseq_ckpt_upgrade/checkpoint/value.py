@@ -19,6 +19,9 @@ CRITERION_PREFIX = "criterion:"
 MODULE_VERSIONS = "model._metadata"
 
 
+LOST_NORMS = "its EMA lacks {}: without the plugin, fairseq drops a pre-norm model's final norms from the average."
+
+
 def is_bookkeeping(name: str) -> bool:
     """Buffers that steer loading or carry a dtype, and hold nothing learned."""
     return name.rpartition(".")[2] in ("version", "_float_tensor")
@@ -111,6 +114,12 @@ class Checkpoint:
     @property
     def criterion(self) -> Weights:
         return self.trainer_state.get("criterion") or {}
+
+    @property
+    def lost_from_ema(self) -> list[str]:
+        """The final norms that the model has and its average lacks. Unpatched fairseq drops them at once."""
+        average = self.ema.get("ema", self.weights)
+        return [name for name in self.weights if name.endswith("coder.layer_norm.weight") and name not in average]
 
     @property
     def updates(self) -> int:

@@ -3,25 +3,41 @@
 from __future__ import annotations
 
 import argparse
-import atexit
-import gc
 import io
 import json
 import os
+import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..errors import UpgradeError, printable
+from ..errors import OUR_FAULT, UpgradeError, printable
 from ..options import given_in
 from . import printing
 from .arguments import TAKES_COMMAND, build_parser
+from .quiet import quiet_libraries
 
 if TYPE_CHECKING:
     from ..offline.job import Job
     from ..offline.output import Output
 
-_FOUND, _REFUSED, _INTERRUPTED = 1, 2, 130
+_FOUND, _REFUSED, _OUR_FAULT, _SIGNALLED = 1, 2, 70, 128
+
+
+def _say(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again at its exit
+        if isinstance(error, BrokenPipeError):  # as under `| head`
+            raise SystemExit(_REFUSED) from error
+        raise UpgradeError(f"can't be written: {error.strerror}. Free some space.", path="standard output") from error
+
+
+def _stop(number: int, frame: object) -> None:
+    """Unwind as after Ctrl-C, so that no partial output stays."""
+    raise KeyboardInterrupt(number)
 
 
 def _inspect(arguments: argparse.Namespace, job: Job) -> int:
@@ -33,7 +49,7 @@ def _inspect(arguments: argparse.Namespace, job: Job) -> int:
     for warning in found["warnings"] if arguments.flags else ():
         print(f"fairseq-ckpt-upgrade: WARNING: {printable(warning)}", file=sys.stderr)
     text = json.dumps(found, indent=2) if arguments.json else printing.description(found)
-    print(found["flags"] if arguments.flags else text)
+    _say(found["flags"] if arguments.flags else text)
     return 0
 
 
@@ -41,7 +57,7 @@ def _diff(arguments: argparse.Namespace, job: Job) -> int:
     from ..offline.commands.diff import diff
 
     found = diff(arguments.checkpoints[0], arguments.checkpoints[1], job)
-    print(printing.differences(found))
+    _say(printing.differences(found))
     return _FOUND if found else 0
 
 
@@ -52,7 +68,7 @@ def _verify(arguments: argparse.Namespace, job: Job) -> int:
     checkpoint = read_checkpoint(arguments.checkpoints[0])
     with printing.progress(sum(tensor.nbytes for tensor in tensors_of(checkpoint).values())) as advance:
         checked = verify(checkpoint, advance)
-    print("\n  ".join(map(printable, [f"{checkpoint.path} is sound", *checked])))
+    _say("\n  ".join(map(printable, [f"{checkpoint.path} is sound", *checked])))
     return 0
 
 
@@ -60,7 +76,7 @@ def _doctor(arguments: argparse.Namespace, job: Job) -> int:
     from ..doctor.diagnosis import diagnose
 
     found = diagnose()
-    print(printing.diagnosis(found))
+    _say(printing.diagnosis(found))
     return _FOUND if found.problems else 0
 
 
@@ -93,7 +109,7 @@ def _write(arguments: argparse.Namespace, job: Job) -> int:
         output.write_report(job.options.report)
         form = f" as {output.form}" if output.form else ""
         done = "would write" if arguments.dry_run else "wrote"
-        print(f"{output.report}\n{done} {printable(arguments.output)}{form} ({printing.size(output.nbytes)})")
+        _say(f"{output.report}\n{done} {printable(arguments.output)}{form} ({printing.size(output.nbytes)})")
     return 0
 
 
@@ -103,8 +119,9 @@ _READ_ONLY = {"inspect": _inspect, "diff": _diff, "verify": _verify, "doctor": _
 def _as_the_whole_process() -> None:
     # We multiply no matrices, and numpy's idle threads would spin on the cores that read.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(1_000_000)
-    atexit.register(gc.freeze)  # a last collection would only delay the exit
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:  # nohup's choice stays
+            signal.signal(number, _stop)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -118,26 +135,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     from ..offline.job import Job, import_user_dir
-    from .quiet import libraries_quiet
 
     given = vars(arguments)
     keys = "force dtype weights_only plain world_size model_parallel_size to_dict to_langs user_dir"
     job = Job(given_in(given), command=words[cut + 1 :], **{key: given[key] for key in keys.split() if key in given})
     job.pretrained, job.standalone = given.get("pretrained"), arguments.name == "upgrade"
     try:
-        with libraries_quiet(job.user_dir):
-            if job.user_dir:
-                import_user_dir(job.user_dir)
-                job.command = job.command and [*job.command, "--user-dir", job.user_dir]
-            status = _READ_ONLY.get(arguments.name, _write)(arguments, job)
-        sys.stdout.flush()
+        if argv is None:
+            quiet_libraries(job.user_dir)
+        if job.user_dir:
+            import_user_dir(job.user_dir)
+            job.command = job.command and [*job.command, "--user-dir", job.user_dir]
+        status = _READ_ONLY.get(arguments.name, _write)(arguments, job)
     except UpgradeError as error:
         print(f"fairseq-ckpt-upgrade: {error}", file=sys.stderr)
         return _REFUSED
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print("fairseq-ckpt-upgrade: interrupted.", file=sys.stderr)
-        return _INTERRUPTED
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _REFUSED
+        return _SIGNALLED + (stop.args[0] if stop.args else signal.SIGINT)
+    except Exception:
+        traceback.print_exc()
+        print(f"fairseq-ckpt-upgrade: {OUR_FAULT}", file=sys.stderr)
+        return _OUR_FAULT
     return status

@@ -12,31 +12,46 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
 from fairseq.distributed import utils as distributed_utils
 from fairseq.trainer import Trainer
+from torch.overrides import TorchFunctionMode
 
 from ..errors import UpgradeError
-from .patching import Overlay, Patch, apply_patches, assign, swapped, wrap
+from .patching import Overlay, Patch, StandIn, apply_patches, assign, holding, wrap
 
 _LAUNCHER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK")
-_requested = False
+# Whether the process's command has --cpu, and whether this thread asks for CPUs whatever the command says.
+_configured = False
+_requested = ContextVar("requested", default=False)
 
 
 def note_configuration(cfg: Any) -> None:
-    global _requested
-    _requested = bool(cfg.common.cpu)
+    global _configured
+    _configured = bool(cfg.common.cpu)
 
 
 def requested() -> contextlib.AbstractContextManager[None]:
-    return swapped(sys.modules[__name__], "_requested", True)
+    return holding(_requested, True)
 
 
 def in_use() -> bool:
-    return _requested or not torch.cuda.is_available()
+    return _configured or _requested.get() or not torch.cuda.is_available()
+
+
+class Instead(TorchFunctionMode):
+    """Calls `replacement` in place of one method of tensors, in this thread alone."""
+
+    def __init__(self, method: Any, replacement: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self._method, self._replacement = method, replacement
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._replacement(args[0]) if function is self._method else function(*args, **kwargs or {})
 
 
 class _Stream:
@@ -82,13 +97,13 @@ def _fairscale_on_cpus() -> None:
     @wrap(fsdp.FullyShardedDataParallel, "_gather_optim_state", ["self"])
     def gather_into_copies(original: Any, *arguments: Any) -> Any:
         """It gathers every moment into one buffer, and counts on `.cpu()` to make a copy."""
-        with swapped(torch.Tensor, "cpu", lambda tensor: tensor.to("cpu", copy=True)):
+        with Instead(torch.Tensor.cpu, lambda tensor: tensor.to("cpu", copy=True)):
             return original(*arguments)
 
     @wrap(fsdp.FullyShardedDataParallel, "_init_param_attributes", ["self"])
     def without_pinning(original: Any, *arguments: Any) -> None:
         """--cpu-offload copies its shards to pinned memory, which only a GPU's driver has."""
-        with swapped(torch.Tensor, "pin_memory", torch.Tensor.clone):
+        with Instead(torch.Tensor.pin_memory, torch.Tensor.clone):
             original(*arguments)
 
     # On a CPU tensor the original can only raise.
@@ -97,7 +112,7 @@ def _fairscale_on_cpus() -> None:
 
 
 @contextlib.contextmanager
-def _launching(cfg: Any) -> Iterator[None]:
+def _launching(cfg: Any, torch_there: StandIn) -> Iterator[None]:
     """fairseq starts a worker for each GPU, so without any it starts none and reports success."""
     note_configuration(cfg)
     settings = cfg.distributed_training
@@ -113,7 +128,7 @@ def _launching(cfg: Any) -> Iterator[None]:
         device_count=lambda: settings.distributed_world_size,
         set_device=lambda device: None,
     )
-    with swapped(distributed_utils, "torch", Overlay(distributed_utils.torch, cuda=cuda)):
+    with torch_there.changed(cuda=cuda):
         if settings.distributed_init_method is None:
             distributed_utils.infer_init_method(settings)
         if settings.distributed_init_method is not None and settings.distributed_backend == "nccl":
@@ -159,14 +174,16 @@ def _fairseq_on_cpus() -> None:
 
     @wrap(Trainer, "train_step", ["self"])
     def without_moving_norms(original: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
-        with contextlib.nullcontext() if self.cuda else swapped(torch.Tensor, "cuda", lambda tensor: tensor):
+        with contextlib.nullcontext() if self.cuda else Instead(torch.Tensor.cuda, lambda tensor: tensor):
             return original(self, *arguments, **keywords)
 
 
 def _launch_on_cpus() -> None:
+    torch_there = StandIn.put(distributed_utils, "torch")
+
     @wrap(distributed_utils, "call_main", ["cfg", "main"])
     def call_main(original: Any, cfg: Any, main: Any, **keywords: Any) -> None:
-        with _launching(cfg):
+        with _launching(cfg, torch_there):
             original(cfg, main, **keywords)
 
     @wrap(Trainer, "__init__", ["self", "cfg"])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import functools
 import importlib
 import importlib.util
@@ -22,7 +21,7 @@ from fairseq.distributed import utils as distributed_utils
 from omegaconf import OmegaConf, open_dict
 
 from ..errors import UpgradeError
-from .patching import Overlay, Patch, apply_patches, assign, swapped, wrap
+from .patching import Overlay, Patch, apply_patches, assign, wrap
 
 _USE_OLD_NUMPY = (
     "data.data_utils",
@@ -56,17 +55,14 @@ def _allow_bart_with_denoising() -> None:
 
     @wrap(DenoisingTask, "add_args", ["parser"])
     def add_args(original: Any, parser: argparse.ArgumentParser) -> None:
-        add_argument = parser.add_argument
-
         def add_once(*flags: str, **details: Any) -> None:
             existing = parser._option_string_actions.get(flags[0])
             if existing is None:
-                add_argument(*flags, **details)
+                parser.add_argument(*flags, **details)
             elif "default" in details:
                 existing.default = details["default"]
 
-        with swapped(parser, "add_argument", add_once):
-            original(parser)
+        original(Overlay(parser, add_argument=add_once))
 
 
 def _give_mbarts_task_its_arguments() -> None:
@@ -107,10 +103,7 @@ def _convert_nested_settings() -> None:
     @wrap(dataclass_utils, "convert_namespace_to_omegaconf", ["args"], everywhere=True)
     def convert(original: Any, args: Any) -> Any:
         nested = {key: value for key, value in vars(args).items() if isinstance(value, argparse.Namespace)}
-        with contextlib.ExitStack() as without_them:
-            for key in nested:
-                without_them.enter_context(swapped(args, key, None))
-            cfg = original(args)
+        cfg = original(argparse.Namespace(**{**vars(args), **dict.fromkeys(nested)}) if nested else args)
         for group, key in itertools.product(cfg.values() if nested else (), nested):
             if isinstance(group, argparse.Namespace):
                 setattr(group, key, nested[key])
@@ -200,7 +193,21 @@ def _explain_ema_under_fsdp() -> None:
             ) from error
 
 
+def _keep_final_norms_in_averages() -> None:
+    """An average is loaded without `version` buffers, so a pre-norm stack takes it for old and drops its norm."""
+    from fairseq.models.ema.ema import EMA
+    from fairseq.modules.ema_module import EMAModule
+
+    for kind in (EMA, EMAModule):
+
+        @wrap(kind, "restore", ["self", "state_dict"])
+        def restore(original: Any, self: Any, state_dict: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
+            versions = {name: held for name, held in self.model.state_dict().items() if name.endswith(".version")}
+            original(self, {**versions, **state_dict}, *arguments, **keywords)
+
+
 PATCHES = (
+    Patch("the final norms of an EMA", _keep_final_norms_in_averages),
     Patch("numpy's old names", _restore_numpy_names),
     Patch("broadcasts between ranks", _trust_own_broadcasts),
     Patch("BART with the denoising task", _allow_bart_with_denoising),

@@ -6,9 +6,12 @@ import contextlib
 import functools
 import inspect
 import logging
+import os
 import sys
+import threading
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
-from typing import Any, Callable, NamedTuple
+from contextvars import ContextVar
+from typing import Any, Callable, NamedTuple, TypeVar
 
 from ..errors import UpgradeError, printable
 
@@ -22,6 +25,19 @@ _undoing: list[contextlib.ExitStack] = []
 OUTCOMES: dict[str, str | None] = {}
 
 
+_locks = [threading.RLock()]
+# The thread that held the lock does not exist in a forked child.
+os.register_at_fork(after_in_child=lambda: _locks.append(threading.RLock()))
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """For work on what a process has only once: patches, hydra's instance, omegaconf's checks, torch's generator."""
+    with _locks[-1]:
+        yield
+
+
 class Patch(NamedTuple):
     # What it gives, as a warning names it.
     name: str
@@ -30,6 +46,7 @@ class Patch(NamedTuple):
     required: bool = False
 
 
+@one_at_a_time()
 def apply_patches(patches: Iterable[Patch]) -> None:
     """If a required patch doesn't fit, nothing stays changed. An optional one is skipped."""
     skipped = []
@@ -110,13 +127,13 @@ def wrap(
 
 
 @contextlib.contextmanager
-def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
-    own = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
+def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Give the variable a value for this block, in this thread alone."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        _restore(owner, name, own)
+        variable.reset(token)
 
 
 class Overlay:
@@ -128,3 +145,22 @@ class Overlay:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
+
+
+class StandIn:
+    """Stands for a module or a class in another module's globals. Only a thread inside `changed` sees a difference."""
+
+    def __init__(self, real: Any) -> None:
+        self._seen = ContextVar("seen", default=real)
+
+    @classmethod
+    def put(cls, module: Any, name: str) -> StandIn:
+        if not isinstance(getattr(module, name), cls):
+            assign(module, name, cls(getattr(module, name)))
+        return getattr(module, name)
+
+    def changed(self, **attributes: Any) -> contextlib.AbstractContextManager[None]:
+        return holding(self._seen, Overlay(self._seen.get(), **attributes))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._seen.get(), name)

@@ -2,51 +2,20 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import pickle
 import traceback
-import weakref
+from collections.abc import Iterator
 from typing import Any, Callable, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from ..errors import UpgradeError
+from ..errors import OUR_FAULT, UpgradeError
+from .side_group import has_side_group, side_group
+from .slots import cpu_by_default
 
 T = TypeVar("T")
-
-
-_side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-
-def _side_group(group: Any) -> Any:
-    """The same ranks over gloo, made once. NCCL takes no CPU tensor, and keeps a communicator for each peer."""
-    if group not in _side_groups:
-        numbers = range(dist.get_world_size(group))
-        ranks = None if group is dist.group.WORLD else [dist.get_global_rank(group, rank) for rank in numbers]
-        # Ranks outside the group never call.
-        apart = {"use_local_synchronization": True} if ranks and len(ranks) < dist.get_world_size() else {}
-        try:
-            _side_groups[group] = dist.new_group(ranks, backend="gloo", **apart)  # type: ignore[arg-type]
-        except RuntimeError as error:
-            raise UpgradeError(
-                f"the ranks can't reach each other over gloo ({error}). Set GLOO_SOCKET_IFNAME to the network "
-                "interface that connects the machines."
-            ) from error
-        atexit.register(_leave, group)
-    return _side_groups[group]
-
-
-def _leave(group: Any) -> None:
-    """A gloo thread that frees its last tensor while Python shuts down aborts the process."""
-    with contextlib.suppress(ValueError, RuntimeError, AssertionError):  # the job may have ended its groups
-        dist.destroy_process_group(_side_groups.pop(group))
-
-
-def _on_cpu() -> contextlib.AbstractContextManager[Any]:
-    """The caller may have made another device the default."""
-    return torch.device("cpu") if hasattr(torch.device, "__enter__") else contextlib.nullcontext()
 
 
 class _Outcome(NamedTuple):
@@ -68,10 +37,12 @@ class _Question(NamedTuple):
 class Cluster:
     """Methods are collective, except `ask` and `ask_all`, which only the rank that leads may call."""
 
-    def __init__(self, group: Any = None, alone: bool = False) -> None:
+    def __init__(self, group: Any = None, alone: bool = False, own_group: bool = True) -> None:
+        """Without `own_group` no gloo group is made. `group` itself carries small messages, but no `ask`."""
         alone = alone or not (dist.is_available() and dist.is_initialized())
         group = None if alone else group or dist.group.WORLD
-        self._group: Any = _side_group(group) if group is not None and dist.get_world_size(group) > 1 else None
+        several = group is not None and dist.get_world_size(group) > 1
+        self._group: Any = None if not several else side_group(group) if own_group or has_side_group(group) else group
         self.rank = 0 if self._group is None else dist.get_rank(self._group)
         self.size = 1 if self._group is None else dist.get_world_size(self._group)
         # What a leader may ask the other ranks to do.
@@ -87,17 +58,18 @@ class Cluster:
             return _Outcome(error=error)
         except Exception as error:  # not a refusal, so its traceback is wanted
             traceback.print_exc()
-            return _Outcome(error=UpgradeError(f"rank {self.rank} failed with {type(error).__name__}: {error}"))
+            cause = f"rank {self.rank} failed with {type(error).__name__}: {error}."
+            return _Outcome(error=UpgradeError(f"{cause} {OUR_FAULT}", path=""))
 
     def _broadcast(self, value: Any, rank: int) -> Any:
         held = [value]
-        with _on_cpu():
+        with cpu_by_default():
             dist.broadcast_object_list(held, self._global(rank), self._group)
         return held[0]
 
     def _gather(self, outcome: _Outcome) -> list[_Outcome]:
         outcomes: list[Any] = [None] * self.size
-        with _on_cpu():
+        with cpu_by_default():
             dist.all_gather_object(outcomes, outcome, self._group)
         return outcomes
 
@@ -119,6 +91,15 @@ class Cluster:
         if outcome.error is not None:
             outcome.error._on_all_ranks = True
         return outcome.result()
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """For work that has the same outcome on every rank, so that a refusal is printed once."""
+        try:
+            yield
+        except UpgradeError as error:
+            error._on_all_ranks = self.size > 1
+            raise
 
     def together(self, work: Callable[[], T]) -> list[T]:
         """Each rank's result of `work`."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from ..catalog.optimizers import KINDS
 from ..catalog.tasks import listed
 from ..checkpoint.value import Checkpoint, OptimizerState
 from ..errors import UpgradeError
@@ -18,12 +19,9 @@ from ..report import Report
 from .cluster import Cluster
 from .loading import Loading
 from .model import LiveModel
-from .optimizer import restore
+from .optimizer import as_read_by, restore
 from .slots import Slot, is_distributed
 from .unfilled import Unfilled
-
-# Optimizer classes that `--optimizer` names otherwise.
-_KINDS = {"adamw": "adam", "fusedadamv1": "adam", "fusedadamv2": "adam", "cpuadam": "cpu_adam"}
 
 
 def target_of(model: LiveModel, settings: dict[str, Any], task: Any = None) -> Target:
@@ -88,7 +86,7 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any 
             if checkpoint.optimizer is None:
                 raise UpgradeError("it has no optimizer state. Pass optimizer=None.", path=checkpoint.path)
             slots = _slots_of(inner, live)
-            kind = _KINDS.get(name := type(inner).__name__.lower(), name)
+            kind = KINDS.get(name := type(inner).__name__.lower(), name)
             world_size = max(slot.world_size for slot in slots)
             scaled, blocks = getattr(inner, "use_fp16_stats", False), [slot.block for slot in slots]
             target.optimizer = OptimizerTarget(kind, world_size=world_size, scaled=scaled, blocks=blocks)
@@ -98,6 +96,8 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any 
     state = loading.result.optimizer
     if inner is not None and not isinstance(state, OptimizerState):
         raise UpgradeError("its optimizer state can't be assigned to parameters. Pass optimizer=None.", path=source)
+    if isinstance(state, OptimizerState):
+        state = as_read_by(inner, state, loading.report, "optimizer=None")
     loading.fill_model()
     if isinstance(state, OptimizerState):
         restore(loading, inner, _slots_of(inner, loading.model), state)

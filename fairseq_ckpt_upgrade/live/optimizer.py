@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ..catalog.optimizers import ADDED_TO_GROUPS, AMSGRAD, BY_CLASS, MAXIMUM, Reads
 from ..checkpoint.moments import join_entries
 from ..checkpoint.objects import Scalar, number
 from ..checkpoint.scales import SCALES, as_kept
 from ..checkpoint.value import OptimizerState
+from ..errors import UpgradeError
+from ..report import Report, few
 from ..tensors.dtypes import is_float
 from ..tensors.lazy import LazyTensor
 from .loading import Loading
@@ -18,9 +22,46 @@ from .model import is_a
 from .slots import Copy, Slot, cpu_by_default, is_distributed, memory_of
 
 # They choose among torch's implementations, which is the new run's business.
-_NOT_CARRIED = ("foreach", "fused", "capturable", "differentiable", "param_names", "step")
+_NOT_CARRIED = ("foreach", "fused", "capturable", "differentiable", "param_names")
 # Wherever their parameters are.
 _KEEP_STATE_ON_CPU = ("CPUAdam", "DeepSpeedCPUAdam")
+
+
+def _reads(optimizer: Any) -> Reads | None:
+    """Return what the optimizer's class reads. A subclass of the user's own may read anything, and gives None."""
+    kind = type(getattr(optimizer, "optim", optimizer))  # --zero-sharding wraps it
+    return BY_CLASS.get(kind.__name__) if kind.__module__.partition(".")[0] in ("fairseq", "torch", "apex") else None
+
+
+def as_read_by(optimizer: Any, state: OptimizerState, report: Report, without: str) -> OptimizerState:
+    """Return exactly the state that the optimizer's class reads. `without` is how to go on if some is lacking."""
+    if (reads := _reads(optimizer)) is None:
+        return state
+    own, *others = optimizer.param_groups
+    group = {key: value for key, value in state.group.items() if key in {*own, *ADDED_TO_GROUPS} - {"step"}}
+    held = {key for entry in state.entries.values() for key in entry}
+    if group.get(AMSGRAD) and held and MAXIMUM not in held:
+        group[AMSGRAD] = False
+        report.notes.append(f"{AMSGRAD} stays off: the file's optimizer kept no {MAXIMUM}, and so did not use it.")
+    if reads.counts_in_group:
+        group["step"] = max((int(number(entry.get("step", 0))) for entry in state.entries.values()), default=0)
+    dimensions = {m.name: 1 if block.flattened else len(m.shape) for block in state.blocks or () for m in block.members}
+    entries, name_of_class = {}, type(optimizer).__name__
+    for name, entry in state.entries.items():
+        needed = reads.needed(own if others else {**own, **group}, dimensions.get(name, 1))
+        if lacking := [key for key in needed if key not in entry]:
+            raise UpgradeError(
+                f"its optimizer state lacks {few(lacking)} for {name}, which {name_of_class} reads. To go on "
+                f"without optimizer state, pass {without}.",
+                path=report.source,
+            )
+        entries[name] = {key: value for key, value in entry.items() if key in (*needed, *reads.may_have)}
+    if state.group.get(AMSGRAD) and MAXIMUM in held and AMSGRAD not in own:
+        raise UpgradeError(
+            f"its optimizer ran with {AMSGRAD}, which {name_of_class} lacks. Pass --use-old-adam, or {without}.",
+            path=report.source,
+        )
+    return dataclasses.replace(state, entries=entries, group=group)
 
 
 def restore(
@@ -61,8 +102,8 @@ def restore(
     stored = loading.materialised(state.group)
     if len(groups) == 1:
         groups[0].update({key: value for key, value in stored.items() if key not in _NOT_CARRIED})
-        if "step" in stored or type(optimizer).__name__ == "FusedAdamV2":  # Apex counts steps in the group
-            groups[0]["step"] = next((int(entry["step"]) for entry in numbers.values() if "step" in entry), 0)
+    for group in groups if "step" in stored else ():
+        group["step"] = stored["step"]
     with cpu_by_default():  # where torch's optimizers keep their counts
         optimizer.load_state_dict({"state": numbers, "param_groups": groups})
     loading.transfer.fill(copies)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -25,6 +26,24 @@ _ABOUT_FORM = re.compile(
     r"__(get|set|len|hash)__|size|n?dim(ension)?|numel|nelement|stride|element_size|get_device|type|register_hook|"
     r"is_(floating_point|complex|contiguous)"
 )
+
+
+# Other code may keep what it computes, as in a cache, and a second build would not mend that.
+_KNOWN_CODE = ("fairseq", "torch", "fairseq_ckpt_upgrade", "contextlib", "copy", "functools")
+_SEED_AT_IMPORT = torch.initial_seed()
+
+
+def is_known_code(module_name: str) -> bool:
+    return module_name.partition(".")[0] in _KNOWN_CODE and not module_name.startswith("fairseq.examples")
+
+
+def is_unseeded() -> bool:
+    """True if nobody has chosen the seed of torch's generator, so that no program can count on its next numbers."""
+    seed, cuda = torch.initial_seed(), torch.cuda
+    # torch starts with 64 random bits. `manual_seed` also seeds CUDA, at once or when CUDA starts.
+    waiting = cuda._lazy_seed_tracker.get_calls()
+    chosen = cuda.initial_seed() == seed if cuda.is_initialized() else any(waiting)
+    return seed == _SEED_AT_IMPORT and seed >= 1 << 32 and not chosen
 
 
 def _storage(tensor: torch.Tensor) -> StorageWeakRef:
@@ -56,12 +75,26 @@ class Unfilled(TorchFunctionMode):
         self._marked: set[StorageWeakRef] = set()
         self._generator_after = b""
 
+    def __enter__(self) -> Unfilled:
+        self._caller = sys._getframe(1)
+        super().__enter__()
+        return self
+
+    def _check_callers(self) -> None:
+        frame: Any = sys._getframe(2)
+        while frame is not None and frame is not self._caller:
+            if not is_known_code(frame.f_globals.get("__name__", "")):
+                raise ValuesNeeded
+            frame = frame.f_back
+
     def __exit__(self, *details: Any) -> None:
         super().__exit__(*details)
         self._generator_after = _generator()
+        del self._caller
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, given = getattr(function, "__name__", ""), list(_tensors_in([args, kwargs]))
+        self._check_callers()
         if function in _FILLS and given[0].device.type == "cpu":
             self._marked.add(_storage(given[0]))
             return given[0]

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..catalog.structure import Structure
 from ..plan.make import Plan
 from ..storage.atomic import Part
-from ..storage.inputs import blaming
+from ..storage.inputs import naming
 from . import plain
 from .conversion import change_settings, changes_rows
 from .in_parts import holds
@@ -53,7 +53,7 @@ class Beside:
             imported = plan.result.form == "transformers"
             plan.report.warnings.append(_NO_TOKENIZER if imported else _NO_DICTIONARY)
             return
-        with blaming(plan.result.path):
+        with naming(plan.result.path):
             configuration, copied = configured_parts(plan)
             texts = {**dictionary_parts(plan), **plain.label_parts(plan), **configuration}
         self.add(texts, () if changes_rows(plan.report) else [*plan.dictionaries.values(), *plan.evidence_files])

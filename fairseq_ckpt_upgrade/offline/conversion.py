@@ -25,7 +25,7 @@ from ..plan.make import Plan, make_plan
 from ..plan.request import Request
 from ..plugin.install import install
 from ..report import Report, few
-from ..storage.inputs import blaming
+from ..storage.inputs import naming
 from ..tensors.derived import cast
 from ..tensors.dtypes import is_float
 from ..tensors.lazy import LazyTensor, Weights
@@ -49,7 +49,7 @@ def change_settings(plan: Plan, changes: dict[str, Any]) -> None:
 
 def plain_plan(checkpoint: Checkpoint, options: Options, **details: Any) -> Plan:
     """Without a model. The stored settings may be anything, so a failure over them is the file's."""
-    with blaming(checkpoint.path):
+    with naming(checkpoint.path):
         return make_plan(checkpoint, options, Request("convert", without_optimizer="--weights-only", **details))
 
 

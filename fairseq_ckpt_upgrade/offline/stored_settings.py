@@ -10,7 +10,7 @@ from ..checkpoint.settings import with_settings
 from ..errors import UpgradeError
 from ..plan.make import Plan
 from ..plan.repairs import Repair
-from ..storage.inputs import blaming
+from ..storage.inputs import naming
 from ..vocabulary.data_folder import DataFolder
 from ..vocabulary.text_files import read_entries
 from .job import Job
@@ -41,7 +41,7 @@ def repair_settings(plan: Plan, job: Job, changes_rows: bool) -> list[str]:
     """Returns the settings that were changed."""
     before = plan.result
     source = dataclasses.replace(before, weights=plan.source_weights)
-    with blaming(before.path):
+    with naming(before.path):
         asked = functools.partial(Repair, source, pretrained=job.pretrained, has_new_rows=changes_rows)
         repair = asked(folders=_folders(plan, job, changes_rows)).run()
         if repair.data and not repair.data.lacking and not _has_the_rows(repair.data, plan):

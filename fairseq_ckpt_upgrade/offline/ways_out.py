@@ -13,7 +13,7 @@ from ..checkpoint.symbols import Vocabulary
 from ..checkpoint.value import Checkpoint, UnnamedState
 from ..errors import UpgradeError
 from ..report import Report
-from ..storage.inputs import blaming
+from ..storage.inputs import naming
 from .portable import require_words
 
 
@@ -43,7 +43,7 @@ def ways_out(
     for form, check in checks.items():
         model, problems = None, list(anywhere)
         try:
-            with blaming(checkpoint.path):
+            with naming(checkpoint.path):
                 model = None if problems else check()
         except UpgradeError as error:
             problems = list(error.problems)

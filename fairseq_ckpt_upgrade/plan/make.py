@@ -12,7 +12,7 @@ from ..catalog.conventions import FINAL_NORM
 from ..catalog.parts import NOT_IN_THIS_FAIRSEQ, has_experts
 from ..checkpoint.symbols import Vocabulary
 from ..checkpoint.ties import regrouped, same_values, shared_storage
-from ..checkpoint.value import MODULE_VERSIONS, Checkpoint, is_bookkeeping, learned
+from ..checkpoint.value import LOST_NORMS, MODULE_VERSIONS, Checkpoint, is_bookkeeping, learned
 from ..errors import UpgradeError, import_extra
 from ..options import Options
 from ..report import Report, fold
@@ -110,6 +110,12 @@ def _left_to_model(draft: Draft, target: Target) -> list[str]:
     return names
 
 
+def _is_its_own_average(checkpoint: Checkpoint) -> bool:
+    """True for what `save_ema_as_checkpoint` writes."""
+    weights, average = learned(checkpoint.weights), checkpoint.ema.get("ema", {})
+    return all(name in average and same_values(tensor, average[name]) for name, tensor in weights.items())
+
+
 def _fit_to_model(draft: Draft, target: Target) -> Weights:
     as_read, versions = draft.weights, draft.checkpoint.trainer_state.get(MODULE_VERSIONS, {})
     if target.own_methods is not None:
@@ -118,7 +124,9 @@ def _fit_to_model(draft: Draft, target: Target) -> Weights:
             _record(draft, "the model's own methods", *changed)
         except UpgradeError as error:
             draft.refuse(error)
-        if target.restructured:
+        if target.restructured and _is_its_own_average(draft.checkpoint):
+            draft.problems.append(f"{LOST_NORMS.format(fold(target.restructured))} Use the run's own checkpoint.")
+        elif target.restructured:
             draft.report.warnings.append(
                 f"To fit the file, the model's own method added or removed {fold(target.restructured)}."
             )
@@ -181,6 +189,10 @@ def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Pla
         raise UpgradeError(*draft.problems, path=checkpoint.path)
     if request.keep_ema:
         result.ema = follow_ema(draft, weights)
+        if lost := checkpoint.lost_from_ema:
+            report.warnings.append(
+                f"The EMA lacks {fold(lost)}, so the average of the final norms starts from the model's."
+            )
     report.loaded = sum(not is_bookkeeping(name) for name in weights)
     result.weights = {name: tensor.resolved() for name, tensor in weights.items()}
     names = list(target.tensors if target else weights)

@@ -7,12 +7,13 @@ import importlib
 import importlib.util
 
 from ..compat._fairseq_ckpt_upgrade_startup import watch
-from ..compat.patching import OTHER_VERSION, apply_patches
+from ..compat.patching import OTHER_VERSION, apply_patches, one_at_a_time
 from ..compat.versions import warn_if_untested
 from ..errors import UpgradeError
 from ..extras import EXTRAS, install_hint
 
 
+@one_at_a_time()
 @functools.lru_cache(maxsize=None)
 def install() -> None:
     """Make fairseq load checkpoints through this package. All or nothing, and safe to repeat."""

@@ -9,14 +9,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from fairseq import checkpoint_utils
 from omegaconf import OmegaConf
 from torch import nn
 
 from ..catalog.families.wav2vec import IN_ENCODER
 from ..catalog.structure import Structure
 from ..checkpoint.value import Checkpoint
-from ..compat.patching import Overlay, Patch, swapped, wrap
+from ..compat.patching import Patch, StandIn, wrap
 from ..errors import UpgradeError
 from ..formats.fairseq_file.shards import Disk
 from ..live.load_into import load_weights
@@ -28,6 +27,9 @@ from .decoding import configuration, repaired_for_building
 from .options import training_options
 from .remote import local_path
 from .resuming import choose
+
+# The weights that an encoder gets from fairseq's loader if the engine will fill it afterwards.
+_LEFT_TO_US: dict[str, Any] = {}
 
 
 def _run_of(cfg: Any) -> Any:
@@ -77,7 +79,14 @@ def _load(model: nn.Module, pretrained: Checkpoint, cfg: Any) -> None:
 
 def _patch_encoder(module_name: str, class_name: str) -> None:
     module = importlib.import_module(module_name)
-    encoder = getattr(module, class_name)
+    encoder, loaders = getattr(module, class_name), StandIn.put(module, "checkpoint_utils")
+
+    if hasattr(encoder, "load_model_weights"):
+
+        @wrap(encoder, "load_model_weights", ["self", "state"])
+        def load_model_weights(original: Any, self: Any, state: Any, *arguments: Any, **keywords: Any) -> None:
+            if state["model"] is not _LEFT_TO_US:
+                original(self, state, *arguments, **keywords)
 
     @wrap(encoder, "__init__", ["self", "cfg"])
     def construct(original: Any, self: Any, cfg: Any, *arguments: Any, **keywords: Any) -> None:
@@ -95,10 +104,9 @@ def _patch_encoder(module_name: str, class_name: str) -> None:
             return original(self, cfg, *arguments, **keywords)
 
         def settings_only(path: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-            return {**configuration(repair, overrides), "model": {}}
+            return {**configuration(repair, overrides), "model": _LEFT_TO_US}
 
-        loader = Overlay(checkpoint_utils, load_checkpoint_to_cpu=settings_only)
-        with swapped(module, "checkpoint_utils", loader), swapped(encoder, "load_model_weights", lambda *_: None):
+        with loaders.changed(load_checkpoint_to_cpu=settings_only):
             original(self, cfg, *arguments, **keywords)
         inner = getattr(self, IN_ENCODER.prefix.rstrip("."))
         if has_weights and not any(parameter.is_meta for parameter in inner.parameters()):

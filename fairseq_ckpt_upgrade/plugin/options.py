@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Callable
 
@@ -19,15 +20,16 @@ from omegaconf import OmegaConf, open_dict
 
 from ..checkpoint.settings import read_settings
 from ..compat import cpu
-from ..compat.patching import Patch, wrap
+from ..compat.patching import Patch, holding, one_at_a_time, wrap
 from ..errors import UpgradeError
 from ..options import Options, add_arguments, given_in
 
 _REFUSED = 2
-_TRAINS = "is training"
-# The running command's options. Decoding gets no configuration that could carry them.
+_DECODING_COMMANDS = tuple(os.path.join("fairseq_cli", name) for name in ("generate.py", "interactive.py"))
+# The options and flags of the command that was parsed last. Decoding gets no configuration that could carry them.
 _command_options: dict[str, Any] = {}
 _command_flags: dict[str, Any] = {}
+_searches = ContextVar("searches", default=False)
 
 
 def plain(cfg: Any) -> Any:
@@ -54,9 +56,9 @@ def decodes_in_a_pipeline(overrides: Mapping[str, Any] | None) -> bool:
     return bool({**_command_flags, **(overrides or {})}.get("pipeline_model_parallel"))
 
 
-def draws_after_loading() -> bool:
-    """Whether the running command draws from the generator that it seeded before loading the model."""
-    return any(map(_command_flags.get, ("sampling", "retain_dropout", _TRAINS)))
+def only_searches() -> bool:
+    """True inside fairseq's own decoding commands, unless they sample. Nothing there draws from torch's generator."""
+    return _searches.get()
 
 
 def _tell(error: UpgradeError) -> None:
@@ -73,8 +75,10 @@ class _Guarded:
         importlib.import_module(__name__.partition(".")[0]).install()
         cpu.note_configuration(cfg)
         _command_options.update(_configured(cfg))
+        decodes = getattr(getattr(self.main, "__code__", None), "co_filename", "").endswith(_DECODING_COMMANDS)
         try:
-            result = self.main(cfg, **keywords)
+            with holding(_searches, decodes and not (cfg.generation.sampling or cfg.generation.retain_dropout)):
+                result = self.main(cfg, **keywords)
         except UpgradeError as error:
             if not dist.is_initialized():
                 raise
@@ -84,6 +88,9 @@ class _Guarded:
                 dist.barrier()  # the launcher ends all ranks when the first one exits
                 cpu.leave_group_at_exit()
             sys.exit(_REFUSED)
+        finally:  # a later load in this process is no part of the command
+            _command_options.clear()
+            _command_flags.clear()
         cpu.leave_group_at_exit()
         return result
 
@@ -117,7 +124,8 @@ def _add_options() -> None:
 
     @wrap(dataclass_utils, "convert_namespace_to_omegaconf", ["args"], everywhere=True)
     def convert(original: Any, args: Any) -> Any:
-        cfg = original(args)
+        with one_at_a_time():
+            cfg = original(args)
         if given := given_in(vars(args)):
             with open_dict(cfg):
                 cfg.upgrade = given  # where `+upgrade.NAME=` puts it under hydra
@@ -131,7 +139,6 @@ def _follow_hydra() -> None:
     def add_defaults(original: Any, cfg: Any) -> None:
         original(cfg)
         cpu.note_configuration(cfg)
-        _command_flags[_TRAINS] = True  # only training calls it
         # Otherwise hydra reports errors itself, and 1.0 fails at that on Python 3.10 and later.
         os.environ.setdefault("HYDRA_FULL_ERROR", "1")
         _end_quietly_on_refusal()

@@ -11,17 +11,17 @@ from fairseq import checkpoint_utils
 from fairseq.models import FairseqDecoder, FairseqEncoder
 from torch import nn
 
-from ..checkpoint.as_loaded import as_loaded
-from ..checkpoint.value import Checkpoint
+from ..checkpoint.value import LOST_NORMS, Checkpoint
 from ..compat.patching import Overlay, Patch, assign, wrap
 from ..errors import UpgradeError
 from ..formats.fairseq_file.writer import single_file
 from ..live.load_into import load_weights
 from ..opening import exists, read_checkpoint
 from ..options import Options
+from ..report import few
 from ..rules.index import apply_built_in
 from ..rules.legacy import Context
-from .decoding import lenient, read_whole
+from .decoding import for_fairseq, lenient, read_whole
 from .options import decoding_options
 from .remote import local_path
 
@@ -44,6 +44,8 @@ def _ema_as_model(path: str) -> Checkpoint:
     checkpoint = read_checkpoint(local_path(os.fspath(path)))
     if "ema" not in checkpoint.ema:
         raise UpgradeError("it has no EMA weights. Name a checkpoint that was trained with --store-ema.", path=path)
+    if lost := checkpoint.lost_from_ema:
+        raise UpgradeError(f"{LOST_NORMS.format(few(lost))} Use the model's own weights.", path=path)
     weights = checkpoint.ema["ema"]
     ties = {alias: name for alias, name in checkpoint.ties.items() if alias in weights and name in weights}
     record = checkpoint.provenance and dataclasses.replace(checkpoint.provenance, seals={})  # they are the model's
@@ -58,7 +60,7 @@ def _load_averages() -> None:
         if not exists(local_path(os.fspath(fpath))):  # a handler of PathManager's may still open it
             return original(fpath)
         checkpoint = _ema_as_model(fpath)
-        state = as_loaded(single_file(checkpoint))
+        state = for_fairseq(single_file(checkpoint), None, checkpoint.path)
         for file in checkpoint.files:
             file.verify()
         state["model"].update({k: v.float() for k, v in state["model"].items() if getattr(v, "dtype", 0) is torch.half})

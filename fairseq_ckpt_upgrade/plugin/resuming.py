@@ -16,7 +16,7 @@ from ..live.transfer import Transfer
 from ..opening import exists, read_checkpoint
 from .remote import local_path
 from .saving import is_staged
-from .trainer_target import cluster_of, left_to_fairseq
+from .trainer_target import cluster_of, job_of, left_to_fairseq
 from .training import Choice, ChosenPath
 
 _LAST = "checkpoint_last.pt"
@@ -117,13 +117,22 @@ def choose(cfg: Any, disk: Disk, sharded: bool) -> Choice:
     return Choice(last, **resets)  # type: ignore[arg-type]
 
 
+def _has_saves(folder: str) -> bool:
+    return any(name.startswith("checkpoint") for name in Disk().names_in(folder))
+
+
 def _choose_the_file() -> None:
     @wrap(checkpoint_utils, "load_checkpoint", ["cfg", "trainer"], everywhere=True)
     def load_checkpoint(original: Any, cfg: Any, trainer: Any, **keywords: Any) -> Any:
         if not isinstance(trainer, Trainer) or left_to_fairseq(trainer.cfg):
             return original(cfg, trainer, **keywords)
-        cluster = cluster_of(trainer)
-        disk = Transfer(cluster)
+        cluster = job_of(trainer)
+        named = cfg.finetune_from_model or getattr(cfg, "continue_once", None) or cfg.restore_file != _LAST
+        if named or any(cluster.together(lambda: _has_saves(cfg.save_dir))):
+            cluster = cluster_of(trainer)
+            disk: Disk = Transfer(cluster)
+        else:
+            disk = Disk()
         sharded = trainer.is_fsdp and trainer.cfg.distributed_training.use_sharded_state
         choice = cluster.lead(0, lambda: choose(cfg, disk, sharded))
         path = ChosenPath(choice.path)

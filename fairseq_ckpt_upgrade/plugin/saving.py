@@ -21,13 +21,13 @@ from ..catalog.structure import sealed
 from ..checkpoint import seal
 from ..checkpoint.record import PLACEMENT_KEY, RECORD_KEY, RUN_PREFIX, Placement, Provenance
 from ..checkpoint.value import Checkpoint
-from ..compat.patching import Overlay, Patch, swapped, wrap
+from ..compat.patching import Overlay, Patch, StandIn, wrap
 from ..live.cluster import Cluster
 from ..live.model import LiveModel
 from ..plan.target import Target
 from ..report import Report
 from ..storage.atomic import sync, writing
-from .trainer_target import cluster_of, left_to_fairseq, training_target
+from .trainer_target import job_of, left_to_fairseq, training_target
 
 
 @dataclass
@@ -101,7 +101,7 @@ def _replace_with(source: str, destination: str, link: bool = False) -> bool:
     return True
 
 
-def _save_atomically(original: Any, cfg: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+def _save_atomically(original: Any, files: StandIn, cfg: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
     """Shards are first saved under a name of their own, so that one set is complete at every moment."""
     last = os.path.join(cfg.save_dir, f"checkpoint_last{trainer.checkpoint_suffix}.pt")
     staged = os.path.join(cfg.save_dir, f"checkpoint_last.{trainer.get_num_updates()}{trainer.checkpoint_suffix}.pt")
@@ -110,18 +110,17 @@ def _save_atomically(original: Any, cfg: Any, trainer: Any, *arguments: Any, **k
     def place(path: str) -> str:
         return staged if stages and path == last else path
 
-    files = Overlay(PathManager, copy=lambda source, destination, overwrite: _replace_with(source, place(destination)))
     saver = Overlay(trainer, save_checkpoint=lambda path, extra: trainer.save_checkpoint(place(path), extra))
 
     def save() -> Any:
-        with swapped(checkpoint_utils, "PathManager", files):
+        with files.changed(copy=lambda source, destination, overwrite: _replace_with(source, place(destination))):
             return original(cfg, saver, *arguments, **keywords)
 
     if not stages:
         return save()
     os.makedirs(cfg.save_dir, exist_ok=True)
     result = save()
-    cluster = cluster_of(trainer)
+    cluster = job_of(trainer)
     cluster.together(lambda: sync(staged))
     cluster.together(lambda: _replace_with(staged, last, link=True))
     for name in os.listdir(cfg.save_dir):
@@ -142,13 +141,15 @@ def _add_record() -> None:
 
 
 def _make_atomic() -> None:
+    files = StandIn.put(checkpoint_utils, "PathManager")
+
     @wrap(checkpoint_utils, "save_checkpoint", ["cfg", "trainer"], everywhere=True)
     def save_checkpoint(original: Any, cfg: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
         remote = PathManager.path_requires_pathmanager(cfg.save_dir)
         ours = isinstance(trainer, Trainer) and not left_to_fairseq(trainer.cfg)
         if not ours or cfg.no_save or cfg.write_checkpoints_asynchronously or remote:
             return original(cfg, trainer, *arguments, **keywords)
-        return _save_atomically(original, cfg, trainer, *arguments, **keywords)
+        return _save_atomically(original, files, cfg, trainer, *arguments, **keywords)
 
 
 PATCHES = (Patch("our record in each save", _add_record), Patch("atomic saves", _make_atomic))

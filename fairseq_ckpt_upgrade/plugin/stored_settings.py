@@ -22,7 +22,7 @@ from ..errors import UpgradeError
 from ..plan.moved_paths import is_gone
 from ..plan.nested import held_settings, nested_in
 from ..plan.repairs import Repair
-from ..storage.inputs import blaming
+from ..storage.inputs import naming
 from ..vocabulary.data_folder import first_path, has_no_pair
 
 _OVERRIDE = """--model-overrides '{"{}": "PATH"}', or arg_overrides in Python"""
@@ -63,7 +63,7 @@ def _unregistered(settings: Mapping[str, Any], whose: str, with_task: bool) -> I
 def repaired(checkpoint: Checkpoint, overrides: Mapping[str, Any], with_task: bool) -> Repair:
     """Raises where only the user can say what was meant."""
     given = _by_name(overrides)
-    with blaming(checkpoint.path):
+    with naming(checkpoint.path):
         repair = Repair(checkpoint, given, installed_fields, with_task=with_task).run()
     settings, nested = repair.settings, nested_in(checkpoint.weights)
     problems = [*_unregistered(settings, "its", with_task), *repair.lacking_pretrained(_OVERRIDE)]

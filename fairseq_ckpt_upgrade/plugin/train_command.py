@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import copy
 import functools
 import os
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,7 +22,7 @@ from fairseq.distributed import fsdp_enable_wrap, fsdp_wrap
 from torch import nn
 
 from ..compat import cpu
-from ..compat.patching import swapped
+from ..compat.patching import Patch, apply_patches, holding, wrap
 from ..errors import UpgradeError
 from ..live.model import LiveModel
 from ..live.model_methods import MethodRunner
@@ -40,23 +43,37 @@ def _parse(command: Sequence[str]) -> Any:
     def refuse(message: str) -> NoReturn:
         raise UpgradeError(f"fairseq-train would refuse the command after --: {message}")
 
-    with swapped(sys, "argv", ["fairseq-train", *arguments]):  # fairseq looks there for --user-dir
-        parser = fairseq_options.get_training_parser()
-        parser.error = refuse
-        return dataclass_utils.convert_namespace_to_omegaconf(fairseq_options.parse_args_and_arch(parser, arguments))
+    if any(word.startswith("--config-") or word.endswith("hydra-train") for word in arguments) or all(
+        "=" in word and not word.startswith("-") for word in arguments
+    ):
+        raise UpgradeError(
+            "the command after -- is for fairseq-hydra-train, and we read only the flags of fairseq-train. Give "
+            "those, or leave the command out, and add common.user_dir=fairseq_ckpt_upgrade to your run."
+        )
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    early.add_argument("--user-dir")
+    utils.import_user_module(early.parse_known_args(arguments)[0])  # before the parser lists the architectures
+    parser = fairseq_options.get_training_parser()
+    parser.error = refuse
+    return dataclass_utils.convert_namespace_to_omegaconf(fairseq_options.parse_args_and_arch(parser, arguments))
+
+
+_on_meta = ContextVar("on_meta", default=False)
+
+
+def _register_on_meta() -> None:
+    @wrap(nn.Module, "register_parameter", ["self", "name", "param"])
+    def register(original: Any, self: nn.Module, name: str, param: nn.Parameter | None) -> None:
+        if _on_meta.get() and param is not None and not param.is_meta:
+            param = nn.Parameter(param.detach().to("meta"), param.requires_grad)
+        original(self, name, param)
 
 
 @contextlib.contextmanager
 def _without_values() -> Iterator[None]:
-    register = nn.Module.register_parameter
-
-    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-        if parameter is not None and not parameter.is_meta:
-            parameter = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-        register(module, name, parameter)
-
+    apply_patches([Patch("a model without values", _register_on_meta, required=True)])
     # BERT's initialisation moves each tensor to the CPU first.
-    with swapped(nn.Module, "register_parameter", on_meta), swapped(torch.Tensor, "cpu", lambda tensor: tensor):
+    with holding(_on_meta, True), cpu.Instead(torch.Tensor.cpu, lambda tensor: tensor):
         yield
 
 
@@ -67,7 +84,8 @@ def _blaming_command() -> Iterator[None]:
     except UpgradeError:
         raise
     except Exception as error:
-        raise UpgradeError(f"fairseq can't build the command after --: {type(error).__name__}: {error}") from error
+        reason = str(error).strip() or f"in {traceback.extract_tb(error.__traceback__)[-1].line}"
+        raise UpgradeError(f"fairseq can't build the command after --: {type(error).__name__}: {reason}") from error
 
 
 @contextlib.contextmanager

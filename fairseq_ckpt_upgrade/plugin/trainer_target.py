@@ -13,10 +13,15 @@ from ..plan.target import OptimizerTarget, Target
 from .options import settings_of
 
 
-def cluster_of(trainer: Any) -> Cluster:
-    return (
-        Cluster(alone=True) if trainer.data_parallel_world_size == 1 else Cluster(trainer.data_parallel_process_group)
-    )
+def cluster_of(trainer: Any, own_group: bool = True) -> Cluster:
+    """Return the trainer's ranks, over a gloo group of our own that can carry a checkpoint's bytes."""
+    alone = trainer.data_parallel_world_size == 1
+    return Cluster(None if alone else trainer.data_parallel_process_group, alone, own_group)
+
+
+def job_of(trainer: Any) -> Cluster:
+    """Return the trainer's ranks over the job's own group. A run that loads nothing needs no other."""
+    return cluster_of(trainer, own_group=False)
 
 
 def left_to_fairseq(cfg: Any) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any
 from fairseq.logging import meters, metrics
 from fairseq.trainer import Trainer
 
+from ..catalog.evaluated import unsafe_settings
 from ..checkpoint.as_loaded import as_loaded
 from ..checkpoint.moments import whole_entries
 from ..checkpoint.value import Checkpoint, OptimizerState, UnnamedState
@@ -18,16 +19,15 @@ from ..errors import UpgradeError
 from ..formats.fairseq_file.optimizer_state import write_optimizer
 from ..live.loading import Loading, logger
 from ..live.model import LiveModel
-from ..live.optimizer import restore
+from ..live.optimizer import as_read_by, restore
 from ..live.slots import Copy, Slot
-from ..live.transfer import Transfer
 from ..opening import exists
 from ..options import Options
 from ..plan.request import Request
 from . import saving
 from .options import training_options
 from .remote import local_path
-from .trainer_target import cluster_of, language_lists, left_to_fairseq, training_target
+from .trainer_target import cluster_of, job_of, language_lists, left_to_fairseq, training_target
 
 
 @dataclass
@@ -74,7 +74,10 @@ def _restore_optimizer(trainer: Any, loading: Loading, state: OptimizerState | U
     if isinstance(state, UnnamedState):
         optimizer.load_state_dict(as_loaded(loading.materialised(state.stored)))
         return
+    with loading.cluster.in_step():
+        state = as_read_by(optimizer.optimizer, state, loading.report, "--reset-optimizer")
     if hasattr(optimizer.optimizer, "consolidate_state_dict"):  # --zero-sharding picks each rank's parameters itself
+        state.group = {**optimizer.param_groups[0], **state.group}
         optimizer.load_state_dict(as_loaded(loading.materialised(write_optimizer(state, whole_entries(state)))))
         return
     parameters = [parameter for group in optimizer.optimizer.param_groups for parameter in group["params"]]
@@ -132,6 +135,9 @@ def _restore_progress(trainer: Any, loading: Loading, choice: Choice, overrides:
         (report.carried if carried else report.reset).append(what + (f" ({detail})" if carried and detail else ""))
 
     kept = {key: result.trainer_state.get(key) for key in ("optimizer_history", "extra_state")}
+    with loading.cluster.in_step():
+        if problems := unsafe_settings(kept):
+            raise UpgradeError(*problems, path=result.path)
     stored = as_loaded(loading.materialised(kept))
     trainer._optim_history = stored["optimizer_history"]
     resumes = result.optimizer is not None
@@ -218,13 +224,12 @@ def _load_through_engine() -> None:
         if flag := left_to_fairseq(self.cfg):
             logger.warning("With %s, fairseq's own loader runs: no rule is applied and no row is matched.", flag)
             return original(self, filename, reset_optimizer, reset_lr_scheduler, optimizer_overrides, reset_meters)
-        cluster = cluster_of(self)
-        saving.name_run(self, cluster)
+        job = job_of(self)
+        saving.name_run(self, job)
         choice = getattr(filename, "choice", None) or Choice(
-            cluster.lead(0, lambda: local_path(os.fspath(filename))), reset_optimizer, reset_lr_scheduler, reset_meters
+            job.lead(0, lambda: local_path(os.fspath(filename))), reset_optimizer, reset_lr_scheduler, reset_meters
         )
-        disk = Transfer(cluster)
-        if not cluster.lead(0, lambda: exists(choice.path, disk)):
+        if not any(job.together(lambda: exists(choice.path))):
             self._optim_history = []
             logger.info("No existing checkpoint found %s", filename)
             return None

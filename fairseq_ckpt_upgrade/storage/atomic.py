@@ -10,6 +10,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -50,8 +51,13 @@ def _move(source: Path, place: Path, replace: bool = False) -> None:
 def writing(path: str) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        cause = error.strerror or error
+    except UpgradeError:
+        raise
+    except Exception as error:
+        # Libraries that are written in Rust give an error of the disk as a plain Exception.
+        if not isinstance(error, OSError) and not re.search(r"\(os error \d+\)", str(error)):
+            raise
+        cause = getattr(error, "strerror", None) or error
         raise UpgradeError(
             f"can't be written: {cause}. Free some space, or choose another place.", path=path
         ) from error

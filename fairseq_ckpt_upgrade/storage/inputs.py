@@ -36,6 +36,7 @@ class _Descriptor:
 
 _open: OrderedDict[tuple[str, object], _Descriptor] = OrderedDict()
 _open_lock = threading.Lock()
+os.register_at_fork(before=_open_lock.acquire, after_in_parent=_open_lock.release, after_in_child=_open_lock.release)
 
 
 def close_all() -> None:
@@ -150,7 +151,7 @@ class Region(Source):
         if self.crc is not None:
             self.seen.note(offset, buffer)
 
-    def _chunks(self, start: int, stop: int) -> Iterator[memoryview]:
+    def chunks(self, start: int, stop: int) -> Iterator[memoryview]:
         buffer = memoryview(bytearray(min(CHUNK_BYTES, stop - start)))
         for offset in range(start, stop, CHUNK_BYTES):
             self.file.read_into(self.start + offset, buffer[: stop - offset])
@@ -158,7 +159,7 @@ class Region(Source):
 
     def verify(self) -> None:
         """Read what the checksum hasn't seen yet, and compare."""
-        if self.crc is not None and self.seen.total(self._chunks) != self.crc:
+        if self.crc is not None and self.seen.total(self.chunks) != self.crc:
             raise UpgradeError(
                 f"it is damaged: the checksum of {self.name} is wrong. Copy or download it again.", path=self.file.path
             )
@@ -200,8 +201,18 @@ def digest_of(files: Iterable[InputFile]) -> str:
 
 
 @contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Give a refusal the file's name. Any other error is our own, and passes."""
+    try:
+        yield
+    except UpgradeError as error:
+        error.path = path if error.path is None else error.path
+        raise
+
+
+@contextlib.contextmanager
 def blaming(path: str) -> Iterator[None]:
-    """Turn whatever goes wrong while interpreting a file into a refusal that names it."""
+    """Turn whatever goes wrong while a file's bytes are parsed into a refusal that names the file."""
     try:
         yield
     except UpgradeError as error:

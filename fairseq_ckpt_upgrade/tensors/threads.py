@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import os
 import queue
 from collections.abc import Iterator
@@ -32,9 +34,13 @@ def in_shares(work: Callable[[int, int], T], *tensors: LazyTensor) -> list[T]:
     if count < 2 or not all(run.source.allows_threads for tensor in tensors for run in tensor.runs):
         return [work(0, numel)]
     bounds = [numel * share // count for share in range(count + 1)]
-    others = [_helpers().submit(work, *share) for share in zip(bounds[1:], bounds[2:])]
+    first, *shares = zip(bounds, bounds[1:])
+    others = []
+    with contextlib.suppress(RuntimeError):  # no thread takes work once the main thread has ended
+        for share in shares:
+            others.append(_helpers().submit(work, *share))
     try:
-        return [work(0, bounds[1]), *(other.result() for other in others)]
+        return [work(*first), *(other.result() for other in others), *itertools.starmap(work, shares[len(others) :])]
     finally:
         wait(others)
 

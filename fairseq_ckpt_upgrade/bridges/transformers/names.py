@@ -10,7 +10,7 @@ from ...checkpoint.value import is_bookkeeping
 from ...errors import UpgradeError
 from ...report import fold
 from ...storage import limits
-from ...tensors.lazy import LazyTensor, Weights
+from ...tensors.lazy import LazyTensor, Weights, Zeros
 from .jobs import Export, Import
 from .table import Table
 
@@ -27,7 +27,10 @@ def _add_spare(table: Table, job: Import) -> None:
     spare = job.record["provenance"]["foreign"].get("spare") if job.record and job.record["provenance"] else None
     if spare is None:
         spare = {name: (dtype, shape) for name, shape in table.spare_shapes(job).items()}
-    zeros = {n: LazyTensor.zeros(v[0], limits.checked_shape(v[1])) for n, v in spare.items() if isinstance(v, tuple)}
+    # Each has a source of its own, since tensors with the same bytes of one source are tied.
+    zeros = {
+        n: LazyTensor.over(Zeros(), v[0], limits.checked_shape(v[1])) for n, v in spare.items() if isinstance(v, tuple)
+    }
     if sum(t.nbytes for t in zeros.values()) > _MOST_FOREIGN_BYTES + sum(t.nbytes for t in job.weights.values()):
         raise ValueError("its record declares more tensors than its weights have")
     job.weights.update({name: zeros.get(name, value) for name, value in spare.items() if name not in job.weights})

@@ -6,7 +6,7 @@ import collections
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ...checkpoint.objects import Scalar
@@ -34,6 +34,13 @@ _KINDS = {
 }
 
 
+def indices_among(names: Collection[str]) -> list[str]:
+    """Return a save's one index or, if it was saved without collectives, each rank's. Empty if any is lacking."""
+    ranks = [int(match[1]) for name in names if (match := re.fullmatch(r"__(\d{1,5})(_\d+\.distcp|\.metadata)", name))]
+    of_ranks = [f"__{rank}{METADATA}" for rank in range(max(ranks, default=-1) + 1)]
+    return [METADATA] if METADATA in names else of_ranks if {*of_ranks} <= {*names} else []
+
+
 def _sizes(value: Instance) -> tuple[int, ...]:
     return limits.checked_shape(value.arguments[0])
 
@@ -52,20 +59,28 @@ def _covers(shape: Sequence[int], boxes: Sequence[tuple[tuple[int, ...], tuple[i
 class _Folder:
     def __init__(self, path: str) -> None:
         self.path = path
-        self.files: dict[str, InputFile] = {METADATA: open_input(os.path.join(path, METADATA))}
-        with open(os.path.join(path, METADATA), "rb") as stream:
-            metadata = record_pickle(stream, None).state
-        self.entries: dict[str, Instance] = metadata["state_dict_metadata"]
-        self.paths: dict[str, Any] = metadata.get("planner_data") or {}
-        if len(self.entries) > 10 * limits.TENSORS:
-            raise limits.exceeded("entries", 10 * limits.TENSORS)
-        self._places = {
-            (index.state["fqn"], index.state.get("offset") and _sizes(index.state["offset"])): place.state
-            for index, place in metadata["storage_data"].items()
-        }
-        self.file_names = {METADATA, *(place["relative_path"] for place in self._places.values())}
+        indices = indices_among(os.listdir(path))
+        self.files: dict[str, InputFile] = {name: open_input(os.path.join(path, name)) for name in indices}
+        self.entries: dict[str, Instance] = {}
+        self.paths: dict[str, Any] = {}
+        self._places: dict[tuple[str, Any], dict[str, Any]] = {}
+        for name in indices:
+            with open(os.path.join(path, name), "rb") as stream:
+                self._add(record_pickle(stream, None).state)
+        self.file_names = {*indices, *(place["relative_path"] for place in self._places.values())}
         self._items: dict[tuple[str, int], Any] = {}
         self._tensors: dict[tuple[Any, ...], LazyTensor] = {}
+
+    def _add(self, metadata: dict[str, Any]) -> None:
+        for key, entry in metadata["state_dict_metadata"].items():
+            if self.entries.setdefault(key, entry) is not entry and self.is_tensor(key):
+                self.entries[key].state["chunks"] += entry.state["chunks"]
+        if len(self.entries) > 10 * limits.TENSORS:
+            raise limits.exceeded("entries", 10 * limits.TENSORS)
+        self.paths.update(metadata.get("planner_data") or {})
+        for index, place in metadata["storage_data"].items():
+            offsets = index.state.get("offset") and _sizes(index.state["offset"])
+            self._places.setdefault((index.state["fqn"], offsets), place.state)
 
     def _item(self, key: str, offsets: tuple[int, ...] | None) -> Any:
         """Each is a whole `torch.save`. Several keys may name one."""
@@ -92,7 +107,9 @@ class _Folder:
             return self._item(key, None)
         described = self.entries[key].state
         shape = _sizes(described["size"])
-        boxes = sorted((_sizes(chunk.state["offsets"]), _sizes(chunk.state["sizes"])) for chunk in described["chunks"])
+        boxes = sorted(
+            {(_sizes(chunk.state["offsets"]), _sizes(chunk.state["sizes"])) for chunk in described["chunks"]}
+        )
         if not math.prod(shape):
             return LazyTensor.zeros(described["properties"].state[0].path.rpartition(".")[2], shape)
         boxes = [box for box in boxes if all(box[1])]
@@ -137,6 +154,8 @@ def _optimizer(folder: _Folder, checkpoint: Checkpoint) -> OptimizerState | None
     settings = [{k: v for k, v in plain_entry(group).items() if k != "params"} for group in groups.values()] or [{}]
     if any(group != settings[0] for group in settings):
         checkpoint.warnings.append("The optimizer has several groups of settings, and fairseq one. The first is used.")
+    for entry in entries.values() if "step" in settings[0] else ():  # Apex counts in the group
+        entry.setdefault("step", settings[0]["step"])
     return OptimizerState(entries, settings[0], {}, None)
 
 

@@ -133,6 +133,17 @@ def _join_shards(block: ParameterBlock, entries: Sequence[dict[str, Any]]) -> di
     return whole
 
 
+def _count_once(entries: dict[str, dict[str, Any]], group: dict[str, Any], ours: bool) -> None:
+    """Give the entries and the group one count of steps. Apex counts in the group, and lets other counts go stale.
+
+    A run under the plugin may have begun with both counts, and then advanced either.
+    """
+    count = int(number(plain_entry(group)["step"]))
+    for entry in entries.values():
+        entry["step"] = max(count, int(number(entry.get("step", 0)))) if ours else count
+    group["step"] = max((entry["step"] for entry in entries.values()), default=count)
+
+
 def read_optimizer(
     checkpoint: Checkpoint, stored: Sequence[Any], recorded: list[ParameterBlock] | None
 ) -> OptimizerState | UnnamedState:
@@ -158,9 +169,9 @@ def read_optimizer(
         for block, *parts in zip(listed, *shards):
             parts = [true_values(part, *places.get(block.key, ())) for part in parts]
             if whole := parts[0] if ranks_sharing(block, len(parts)) == 1 else _join_shards(block, parts):
-                if "step" in group:  # where Apex's FusedAdam keeps it
-                    whole.setdefault("step", group["step"])
                 entries.update(split_entry(block, whole))
+        if "step" in group:
+            _count_once(entries, group, checkpoint.provenance is not None)
         extras = {key: value for key, value in stored[0].items() if key not in _STRUCTURE}
         return OptimizerState(entries, group, extras, None if reason else blocks)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 from collections.abc import Sequence
@@ -21,7 +20,6 @@ from ...storage import limits
 from ...storage.inputs import blaming
 from ...tensors.lazy import LazyTensor, Weights, concatenate
 from ..torch_file.reader import TorchFile, read_torch_file
-from ..torch_file.siblings import Siblings
 from .fsdp_metadata import read_layout, read_paddings, same_layout, stored_key, stored_metadata, unpadded
 from .optimizer_state import read_optimizer
 from .reader import EMA_KEYS, tensors_in, todays_state, without_weights
@@ -48,11 +46,7 @@ class Disk:
             return []
 
     def read(self, path: str) -> TorchFile:
-        return read_torch_file(path, self._siblings)
-
-    @functools.cached_property
-    def _siblings(self) -> Siblings:
-        return Siblings()
+        return read_torch_file(path)
 
 
 def set_name(path: str) -> str:
@@ -239,7 +233,7 @@ def read_set(path: str, disk: Disk, opened: TorchFile | None = None) -> Checkpoi
             source, state = read(rank)
             with blaming(source.file.path):
                 shards.append(_Shard.of(source, state))
-                if not same_layout(metadata, metadata := stored_metadata(state)):
+                if not same_layout(metadata, stored_metadata(state)):
                     raise IncompleteSet(
                         f"it holds another model or layout than {shards[0].path}. Use the shards of one save."
                     )

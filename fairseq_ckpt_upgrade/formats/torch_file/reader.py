@@ -14,7 +14,6 @@ from ...storage.inputs import AGAIN, CUT, InputFile, Region, blaming, open_input
 from ...tensors.dtypes import DTYPES
 from ...tensors.lazy import LazyTensor
 from .rebuild import Unknown, read_pickle
-from .siblings import Siblings
 from .zip_writer import STAMP
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -37,14 +36,14 @@ def starts_as_torch(start: bytes) -> bool:
     return legacy or start.startswith(b"PK\x03\x04")
 
 
-def read_torch_file(path: str, siblings: Siblings | None = None) -> TorchFile:
+def read_torch_file(path: str) -> TorchFile:
     with blaming(path):
         file = open_input(path)
         with open(path, "rb") as stream:
             start = stream.read(512)
             stream.seek(0)
             if starts_as_torch(start):
-                return read_zip(file, 0, file.size, siblings) if start.startswith(b"PK") else _read_legacy(file, stream)
+                return read_zip(file, 0, file.size) if start.startswith(b"PK") else _read_legacy(file, stream)
         raise UpgradeError(name_other_file(start))
 
 
@@ -123,7 +122,7 @@ class _Window(io.RawIOBase):
         return self._file.read(self._start + self._position - count, count) if count else b""
 
 
-def read_zip(file: InputFile, start: int, length: int, siblings: Siblings | None = None) -> TorchFile:
+def read_zip(file: InputFile, start: int, length: int) -> TorchFile:
     """The `torch.save` in those bytes of the file."""
     stream, end = _Window(file, start, length), start + length
     try:
@@ -167,7 +166,7 @@ def read_zip(file: InputFile, start: int, length: int, siblings: Siblings | None
     if folder + "byteorder" in records and whole("byteorder") != b"little":
         raise UpgradeError(_BIG_ENDIAN)
     storages = _Storages(file)
-    content, unknown = (siblings or Siblings()).read(whole("data.pkl"), storages.open)
+    content, unknown = read_pickle(io.BytesIO(whole("data.pkl")), storages.open)
     for key, (region, _) in storages.found.items():
         locate(region, f"data/{key}")
     # torch writes its version after the tensors.

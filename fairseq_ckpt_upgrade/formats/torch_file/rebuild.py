@@ -87,6 +87,13 @@ class _Rebuilder:
                 parts = struct.unpack("<" + _NUMPY_CODES[code], data)
                 return Constructed("builtins.complex", parts) if parts[1:] else parts[0]
             return data.decode("utf-32-le") if code.startswith("U") else data if code.startswith("S") else None
+        if item.path == "numpy.core.numeric._frombuffer":  # how protocol 5 stores a contiguous array
+            data, dtype, shape, order = item.arguments[:4]
+            data = self.value(data, depth)
+            buffer = data if isinstance(data, Constructed) else Constructed("builtins.bytearray", (data,))
+            return Constructed(
+                "numpy.ndarray", (tuple(shape), dtype.state[1] + dtype.arguments[0], buffer, 0, None, order)
+            )
         if item.path == "numpy.core.multiarray._reconstruct" and item.arguments[0].path == "numpy.ndarray":
             _, shape, dtype, by_column, data = item.state
             buffer = Constructed("builtins.bytearray", (self.value(data, depth),))

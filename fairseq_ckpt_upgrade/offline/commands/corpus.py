@@ -20,7 +20,7 @@ from ...opening import read_checkpoint
 from ...plan.make import Plan
 from ...report import few
 from ...storage.atomic import Advance, Destination
-from ...storage.inputs import blaming
+from ...storage.inputs import naming
 from ...vocabulary.sentence_pieces import SentencePieceModel
 from ...vocabulary.text_files import numbered_lines, read_words
 from ..conversion import change_settings, changes_rows, convert
@@ -50,7 +50,7 @@ def _folder(
     counts: Mapping[str, int],
     tokenizer: Callable[[], bytes] | None = None,
 ) -> Output:
-    with blaming(source.path):
+    with naming(source.path):
         configuration, copied = configured_parts(plan)
         texts = {**dictionary_parts(plan, counts), **language_part(plan), **configuration}
         texts.update(label_parts(plan) if job.plain else {})

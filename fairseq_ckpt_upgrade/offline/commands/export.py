@@ -22,7 +22,7 @@ from ...formats.dcp.reader import METADATA
 from ...opening import read_checkpoint
 from ...plan.make import Plan
 from ...storage.atomic import Advance, Destination, Part
-from ...storage.inputs import blaming
+from ...storage.inputs import naming
 from ...tensors.lazy import Weights
 from ..conversion import convert
 from ..job import Job
@@ -114,7 +114,7 @@ def export(
     job = dataclasses.replace(job, weights_only=job.weights_only or form != "dcp", uses_symbols=form == "transformers")
     result = (plan := convert(source, job)).result
     folder = Export(result, plan.vocabularies, plan.report, sentencepiece_model, bpe_codes, inputs=read)
-    with blaming(source.path):
+    with naming(source.path):
         if form == "safetensors":
             files = _safetensors({n: t for n, t in result.weights.items() if n not in result.ties}, result)
         else:

@@ -26,7 +26,7 @@ from ...plan.repairs import Repair
 from ...report import fold
 from ...rules.index import apply_built_in, likely_release
 from ...rules.legacy import Context
-from ...storage.inputs import blaming
+from ...storage.inputs import naming
 from ...tensors.lazy import Weights
 from ...vocabulary.evidence import find_symbols
 from ..job import Job
@@ -163,5 +163,5 @@ def describe(path: str, job: Job, model_only: bool = False) -> dict[str, Any]:
         if error.first is None:
             raise
         checkpoint, incomplete = error.first, str(error)
-    with blaming(checkpoint.path):
+    with naming(checkpoint.path):
         return _describe(checkpoint, job, model_only, incomplete)

@@ -8,9 +8,9 @@ from ...catalog.evaluated import unsafe_settings
 from ...catalog.structure import Structure
 from ...checkpoint.objects import map_tensors
 from ...checkpoint.ties import same_values
-from ...checkpoint.value import Checkpoint, OptimizerState, is_bookkeeping
+from ...checkpoint.value import LOST_NORMS, Checkpoint, OptimizerState, is_bookkeeping
 from ...errors import UpgradeError
-from ...report import fold
+from ...report import few, fold
 from ...storage.atomic import Advance
 from ...tensors.arrays import is_finite
 from ...tensors.dtypes import is_float
@@ -63,6 +63,8 @@ def verify(checkpoint: Checkpoint, advance: Advance) -> list[str]:
             region.verify()
         except UpgradeError as error:
             problems.append(error.problems[0] if error.path == checkpoint.path else str(error))
+    if lost := checkpoint.lost_from_ema:
+        problems.append(f"{LOST_NORMS.format(few(lost))} The model is whole: `upgrade --weights-only` writes it alone.")
     if not_finite:
         problems.append(f"there are NaN or infinite values in {fold(not_finite)}. Use an earlier save.")
     if problems := problems + _broken_ties(checkpoint) + unsafe_settings(checkpoint.trainer_state):
