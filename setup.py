@@ -17,7 +17,7 @@ class BuildWithStartupHook(build_py):
         editable = getattr(self, "editable_mode", False)
         top = Path(self.get_finalized_command("install").install_lib if editable else self.build_lib)
         top.mkdir(parents=True, exist_ok=True)
-        self.copy_file(str(PACKAGE / "compat" / f"{STARTUP}.py"), str(top))
+        self.copy_file(str(PACKAGE / "plugin" / "compat" / f"{STARTUP}.py"), str(top))
         (top / f"{PACKAGE}.pth").write_text(f"import {STARTUP}; {STARTUP}.at_start()\n")
 
 
@@ -55,6 +55,6 @@ setup(
         **runpy.run_path(str(PACKAGE / "extras.py"))["EXTRAS"],
         "test": ["pytest", "pytest-xdist", "hypothesis", "ctranslate2", "subword-nmt", "soundfile", "editdistance"],
     },
-    entry_points={"console_scripts": ["fairseq-ckpt-upgrade = fairseq_ckpt_upgrade.cli:main"]},
+    entry_points={"console_scripts": ["fairseq-ckpt-upgrade = fairseq_ckpt_upgrade.commands.main:main"]},
     cmdclass={"build_py": BuildWithStartupHook},
 )

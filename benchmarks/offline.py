@@ -15,7 +15,9 @@ from .measuring import Job, run
 from .workshop import OURS, PEER, RELEASE, Workshop, gigabytes
 
 _IN_PARTS = [sys.executable, "-m", "benchmarks.in_parts"]
-_COUNTING = "from fairseq_ckpt_upgrade.cli import main; assert not main(); print(open('/proc/self/io').read())"
+_COUNTING = (
+    "from fairseq_ckpt_upgrade.commands.main import main; assert not main(); print(open('/proc/self/io').read())"
+)
 _COPY = "synced copy"
 
 

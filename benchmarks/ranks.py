@@ -21,7 +21,7 @@ def main(loader: str, repeats: str, cache: str, path: str, sums: str, *flags: st
         fairseq_ckpt_upgrade.install()
     else:  # only what FSDP needs to run on CPUs
         for part in ("fairseq_fixes", "cpu", "fairscale_fixes"):
-            importlib.import_module(f"fairseq_ckpt_upgrade.compat.{part}").apply()
+            importlib.import_module(f"fairseq_ckpt_upgrade.plugin.compat.{part}").apply()
     dist.init_process_group("gloo")
     job = importlib.import_module("support.training").Run(flags)
     parameters = list(job.trainer.get_model().parameters())

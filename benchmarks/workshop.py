@@ -51,7 +51,7 @@ class Workshop:
             script = f'mkdir "$0" && git -C "$1" archive {RELEASE} fairseq_ckpt_upgrade | tar -xC "$0"'
             run(["sh", "-c", script, folder, Path(__file__).parents[1]])
             run([sys.executable, "-m", "compileall", "-q", folder])
-        start = "import sys; sys.path[0] = sys.argv.pop(1); from fairseq_ckpt_upgrade.cli import main; sys.exit(main())"
+        start = "import sys; sys.path[0] = sys.argv.pop(1); from fairseq_ckpt_upgrade.commands.main import main; sys.exit(main())"
         return [sys.executable, "-c", start, folder]
 
     def check(self, size: str) -> Callable[[str], object]:

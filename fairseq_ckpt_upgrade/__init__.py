@@ -13,18 +13,18 @@ from .errors import UpgradeError
 
 if TYPE_CHECKING:
     from .api import open_checkpoint
-    from .live.load_into import load_into
+    from .catalog.rules.registry import register_upgrade_hook
+    from .engine.live.load_into import load_into
     from .plugin.install import install
-    from .rules.registry import register_upgrade_hook
 
 __version__ = "0.3.0"
 __all__ = ["UpgradeError", "install", "load_into", "open_checkpoint", "register_upgrade_hook"]
 
 _HOMES = {
     "install": "plugin.install",
-    "load_into": "live.load_into",
+    "load_into": "engine.live.load_into",
     "open_checkpoint": "api",
-    "register_upgrade_hook": "rules.registry",
+    "register_upgrade_hook": "catalog.rules.registry",
 }
 
 

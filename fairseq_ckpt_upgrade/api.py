@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Mapping
 from .checkpoint.objects import Constructed, map_values
 from .checkpoint.symbols import Vocabulary
 from .checkpoint.value import Checkpoint
+from .engine.plan.make import Plan, make_plan
+from .engine.plan.request import Request
 from .errors import import_extra
-from .opening import read_checkpoint
 from .options import Options
-from .plan.make import Plan, make_plan
-from .plan.request import Request
+from .sources.opening import read_checkpoint
 from .storage.inputs import naming, regions_of
 
 if TYPE_CHECKING:

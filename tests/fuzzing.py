@@ -21,7 +21,7 @@ from pathlib import Path
 
 import torch
 
-from fairseq_ckpt_upgrade.cli import main
+from fairseq_ckpt_upgrade.commands.main import main
 
 DATA = Path(__file__).parent / "data"
 FORMS = ("pre-1.6", "zip", "shards", "safetensors", "dcp", "transformers")

@@ -12,8 +12,8 @@ from support.legacy import MBART, ROOT
 from support.processes import run
 
 from fairseq_ckpt_upgrade.catalog.published import PUBLISHED
+from fairseq_ckpt_upgrade.catalog.rules.index import BUILT_IN
 from fairseq_ckpt_upgrade.options import Options
-from fairseq_ckpt_upgrade.rules.index import BUILT_IN
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

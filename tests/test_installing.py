@@ -63,7 +63,7 @@ def test_install_train_and_uninstall(route, environment, source, data, tmp_path)
 def test_the_package_works_by_its_path_uninstalled(environment, source, data, tmp_path):
     """On Python 3.11 and later stock fairseq can't be imported, so there the hook is started by hand."""
     start = (
-        f"exec(open('{source}/fairseq_ckpt_upgrade/compat/_fairseq_ckpt_upgrade_startup.py').read()); "
+        f"exec(open('{source}/fairseq_ckpt_upgrade/plugin/compat/_fairseq_ckpt_upgrade_startup.py').read()); "
         "_allow_dataclass_defaults()"
     )
     words = [

@@ -19,22 +19,22 @@ from fairseq import checkpoint_utils, models, tasks
 from ..catalog.conventions import DRAWS_WHEN_DECODING
 from ..catalog.evaluated import is_safe, unsafe_settings, with_harmless_paths
 from ..catalog.renamed import renamed_settings
+from ..catalog.rules.legacy import Context, keep_final_norm
 from ..checkpoint.as_loaded import as_loaded
 from ..checkpoint.settings import read_settings, with_settings
 from ..checkpoint.value import Checkpoint
-from ..compat.patching import Patch, StandIn, holding, one_at_a_time, wrap
+from ..engine.live.load_into import load_weights
+from ..engine.live.unfilled import Unfilled, ValuesNeeded, is_known_code, is_unseeded
+from ..engine.model.repairs import Repair
+from ..engine.model.stale_keys import without_stale_keys
 from ..errors import UpgradeError
 from ..formats.fairseq_file.reader import tensors_in
 from ..formats.fairseq_file.writer import single_file
 from ..formats.torch_file.reader import read_torch_file
-from ..live.load_into import load_weights
-from ..live.unfilled import Unfilled, ValuesNeeded, is_known_code, is_unseeded
-from ..opening import exists, is_torch_file, read_checkpoint
 from ..options import Options
-from ..plan.repairs import Repair
-from ..plan.stale_keys import without_stale_keys
-from ..rules.legacy import Context, keep_final_norm
+from ..sources.opening import exists, is_torch_file, read_checkpoint
 from ..storage.inputs import close_all
+from .compat.patching import Patch, StandIn, holding, one_at_a_time, wrap
 from .given_state import checkpoint_of_state
 from .joined import pad_dictionaries, tokenizer_as_data
 from .options import decodes_in_a_pipeline, decoding_options, only_searches, settings_of

@@ -6,11 +6,11 @@ import functools
 import importlib
 import importlib.util
 
-from ..compat._fairseq_ckpt_upgrade_startup import watch
-from ..compat.patching import OTHER_VERSION, apply_patches, one_at_a_time
-from ..compat.versions import warn_if_untested
 from ..errors import UpgradeError
 from ..extras import EXTRAS, install_hint
+from .compat._fairseq_ckpt_upgrade_startup import watch
+from .compat.patching import OTHER_VERSION, apply_patches, one_at_a_time
+from .compat.versions import warn_if_untested
 
 
 @one_at_a_time()
@@ -25,8 +25,8 @@ def install() -> None:
         fix = install_hint(*EXTRAS["train"]) if absent else "`fairseq-ckpt-upgrade doctor` names the fix."
         raise UpgradeError(f"The plugin needs fairseq ({type(error).__name__}: {error}). {fix}") from error
     try:
-        from ..compat import cpu, fairscale_fixes, fairseq_fixes
         from . import decoding, nested, options, pretrained, resuming, saving, training
+        from .compat import cpu, fairscale_fixes, fairseq_fixes
     except ImportError as error:
         raise UpgradeError(f"can't patch this fairseq: {error}. {OTHER_VERSION}") from error
     parts = (fairseq_fixes, cpu, fairscale_fixes, options, training, resuming, saving, decoding, pretrained, nested)

@@ -15,14 +15,14 @@ from torch import nn
 from ..catalog.families.wav2vec import IN_ENCODER
 from ..catalog.structure import Structure
 from ..checkpoint.value import Checkpoint
-from ..compat.patching import Patch, StandIn, wrap
+from ..engine.live.load_into import load_weights
+from ..engine.live.model import LiveModel
+from ..engine.model.nested import nested_in, pretrained_part
 from ..errors import UpgradeError
 from ..formats.fairseq_file.shards import Disk
-from ..live.load_into import load_weights
-from ..live.model import LiveModel
-from ..opening import exists, read_checkpoint
 from ..options import Options
-from ..plan.nested import nested_in, pretrained_part
+from ..sources.opening import exists, read_checkpoint
+from .compat.patching import Patch, StandIn, wrap
 from .decoding import configuration, repaired_for_building
 from .options import training_options
 from .remote import local_path

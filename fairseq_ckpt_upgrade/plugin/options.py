@@ -19,10 +19,10 @@ from fairseq.distributed import utils as distributed_utils
 from omegaconf import OmegaConf, open_dict
 
 from ..checkpoint.settings import read_settings
-from ..compat import cpu
-from ..compat.patching import Patch, holding, one_at_a_time, wrap
 from ..errors import UpgradeError
 from ..options import Options, add_arguments, given_in
+from .compat import cpu
+from .compat.patching import Patch, holding, one_at_a_time, wrap
 
 _REFUSED = 2
 _DECODING_COMMANDS = tuple(os.path.join("fairseq_cli", name) for name in ("generate.py", "interactive.py"))

@@ -11,16 +11,16 @@ from fairseq import checkpoint_utils
 from fairseq.models import FairseqDecoder, FairseqEncoder
 from torch import nn
 
+from ..catalog.rules.index import apply_built_in
+from ..catalog.rules.legacy import Context
 from ..checkpoint.value import LOST_NORMS, Checkpoint
-from ..compat.patching import Overlay, Patch, assign, wrap
+from ..engine.live.load_into import load_weights
 from ..errors import UpgradeError
 from ..formats.fairseq_file.writer import single_file
-from ..live.load_into import load_weights
-from ..opening import exists, read_checkpoint
 from ..options import Options
 from ..report import few
-from ..rules.index import apply_built_in
-from ..rules.legacy import Context
+from ..sources.opening import exists, read_checkpoint
+from .compat.patching import Overlay, Patch, assign, wrap
 from .decoding import for_fairseq, lenient, read_whole
 from .options import decoding_options
 from .remote import local_path

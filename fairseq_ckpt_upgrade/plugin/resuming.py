@@ -9,11 +9,11 @@ from typing import Any
 from fairseq import checkpoint_utils
 from fairseq.trainer import Trainer
 
-from ..compat.patching import Overlay, Patch, wrap
+from ..engine.live.transfer import Transfer
 from ..errors import UpgradeError
 from ..formats.fairseq_file.shards import Disk, ranks_among, set_name, shard_path
-from ..live.transfer import Transfer
-from ..opening import exists, read_checkpoint
+from ..sources.opening import exists, read_checkpoint
+from .compat.patching import Overlay, Patch, wrap
 from .remote import local_path
 from .saving import is_staged
 from .trainer_target import cluster_of, job_of, left_to_fairseq

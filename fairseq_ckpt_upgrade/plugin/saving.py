@@ -21,12 +21,12 @@ from ..catalog.structure import sealed
 from ..checkpoint import seal
 from ..checkpoint.record import PLACEMENT_KEY, RECORD_KEY, RUN_PREFIX, Placement, Provenance
 from ..checkpoint.value import Checkpoint
-from ..compat.patching import Overlay, Patch, StandIn, wrap
-from ..live.cluster import Cluster
-from ..live.model import LiveModel
-from ..plan.target import Target
+from ..engine.live.cluster import Cluster
+from ..engine.live.model import LiveModel
+from ..engine.plan.target import Target
 from ..report import Report
 from ..storage.atomic import sync, writing
+from .compat.patching import Overlay, Patch, StandIn, wrap
 from .trainer_target import job_of, left_to_fairseq, training_target
 
 

@@ -18,10 +18,10 @@ from ..catalog.stale import home_of
 from ..catalog.tasks import Task, task_of
 from ..checkpoint.settings import read_settings
 from ..checkpoint.value import Checkpoint
+from ..engine.model.data_files import is_gone
+from ..engine.model.nested import held_settings, nested_in
+from ..engine.model.repairs import Repair
 from ..errors import UpgradeError
-from ..plan.moved_paths import is_gone
-from ..plan.nested import held_settings, nested_in
-from ..plan.repairs import Repair
 from ..storage.inputs import naming
 from ..vocabulary.data_folder import first_path, has_no_pair
 

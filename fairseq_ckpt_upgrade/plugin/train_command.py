@@ -21,14 +21,14 @@ from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import fsdp_enable_wrap, fsdp_wrap
 from torch import nn
 
-from ..compat import cpu
-from ..compat.patching import Patch, apply_patches, holding, wrap
+from ..engine.live.model import LiveModel
+from ..engine.live.model_methods import MethodRunner
 from ..errors import UpgradeError
-from ..live.model import LiveModel
-from ..live.model_methods import MethodRunner
 from ..options import FOR_PRETRAINED
 from ..tensors.lazy import LazyTensor
 from ..tensors.torch_bridge import from_torch
+from .compat import cpu
+from .compat.patching import Patch, apply_patches, holding, wrap
 from .options import plain
 from .trainer_target import is_fsdp, left_to_fairseq, optimizer_wrapper, training_target
 from .training import forget_layers_to_keep

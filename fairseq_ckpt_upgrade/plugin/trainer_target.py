@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from ..live.cluster import Cluster
-from ..live.load_into import target_of
-from ..live.model import LiveModel
-from ..plan.target import OptimizerTarget, Target
+from ..engine.live.cluster import Cluster
+from ..engine.live.load_into import target_of
+from ..engine.live.model import LiveModel
+from ..engine.plan.target import OptimizerTarget, Target
 from .options import settings_of
 
 

@@ -14,17 +14,17 @@ from ..catalog.evaluated import unsafe_settings
 from ..checkpoint.as_loaded import as_loaded
 from ..checkpoint.moments import whole_entries
 from ..checkpoint.value import Checkpoint, OptimizerState, UnnamedState
-from ..compat.patching import Patch, wrap
+from ..engine.live.loading import Loading, logger
+from ..engine.live.model import LiveModel
+from ..engine.live.optimizer import as_read_by, restore
+from ..engine.live.slots import Copy, Slot
+from ..engine.plan.request import Request
 from ..errors import UpgradeError
 from ..formats.fairseq_file.optimizer_state import write_optimizer
-from ..live.loading import Loading, logger
-from ..live.model import LiveModel
-from ..live.optimizer import as_read_by, restore
-from ..live.slots import Copy, Slot
-from ..opening import exists
 from ..options import Options
-from ..plan.request import Request
+from ..sources.opening import exists
 from . import saving
+from .compat.patching import Patch, wrap
 from .options import training_options
 from .remote import local_path
 from .trainer_target import cluster_of, job_of, language_lists, left_to_fairseq, training_target

@@ -4,29 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..catalog.published import PUBLISHED, published_by_name
 from ..checkpoint.symbols import SPECIALS, language_code
 from ..errors import UpgradeError
+from ..storage.text import numbered_lines
 
 _OVERWRITE = " #fairseq:overwrite"
-
-
-def numbered_lines(path: str) -> Iterator[tuple[int, str]]:
-    """Lines that aren't blank. Only \\n and \\r end a line, as in fairseq: a symbol may be any other character."""
-    try:
-        with open(path, encoding="utf-8-sig") as stream:
-            for number, line in enumerate(stream, 1):
-                if "\0" in line:
-                    raise UpgradeError(f"line {number} is not UTF-8 text. Save the file as UTF-8.", path=path)
-                if line.strip():
-                    yield number, line.rstrip()
-    except UnicodeDecodeError as error:
-        raise UpgradeError("it is not UTF-8 text. Save it as UTF-8.", path=path) from error
-    except OSError as error:
-        raise UpgradeError(f"can't be read: {error.strerror}. Check the path.", path=path) from error
 
 
 class Entry(NamedTuple):

@@ -11,7 +11,7 @@ from ..checkpoint.settings import read_settings
 from ..checkpoint.symbols import SPECIALS
 from ..checkpoint.value import Checkpoint
 from ..errors import UpgradeError
-from .text_files import numbered_lines
+from ..storage.text import numbered_lines
 
 
 def tokenizer_file(checkpoint: Checkpoint) -> str | None:

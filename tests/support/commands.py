@@ -22,7 +22,7 @@ class Done(NamedTuple):
 
 
 def in_this_process(words):
-    from fairseq_ckpt_upgrade.cli import main
+    from fairseq_ckpt_upgrade.commands.main import main
 
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
         try:

@@ -37,7 +37,7 @@ def _prepare(patches):
 
         sys.modules["fairseq"] = fairseq
     if patches == "cpu":  # stock loading and saving, with only what FSDP needs to run here at all
-        from fairseq_ckpt_upgrade.compat import cpu, fairscale_fixes, fairseq_fixes
+        from fairseq_ckpt_upgrade.plugin.compat import cpu, fairscale_fixes, fairseq_fixes
 
         for part in (fairseq_fixes, cpu, fairscale_fixes):
             part.apply()

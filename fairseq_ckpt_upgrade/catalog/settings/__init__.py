@@ -1,0 +1,6 @@
+"""What each stored setting means, by its whole name."""
+
+from .index import KEYS, deciding, setting_of
+from .setting import COMPUTING, FRAMING, STRUCTURAL, TRAINING, Setting
+
+__all__ = ["COMPUTING", "FRAMING", "KEYS", "STRUCTURAL", "TRAINING", "Setting", "deciding", "setting_of"]

@@ -1,3 +1,0 @@
-"""`fairseq-ckpt-upgrade`."""
-
-from .main import main as main

@@ -1,0 +1,1 @@
+"""`fairseq-ckpt-upgrade`, with one file for each command."""

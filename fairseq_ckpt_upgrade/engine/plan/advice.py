@@ -1,0 +1,141 @@
+"""Why a file does not fit a model, and what to do. Flags that are printed as the fix give an exact load."""
+
+from __future__ import annotations
+
+import fnmatch
+import shlex
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from ...catalog.conventions import LENGTHS, SHAPELESS, SIZES
+from ...catalog.families.heads import HEADS
+from ...catalog.family import pattern
+from ...catalog.renamed import todays_architecture
+from ...catalog.stale import removed_features
+from ...catalog.structure import Structure
+from ...checkpoint.settings import as_envelope, read_settings
+from ...checkpoint.ties import shared_storage
+from ...report import few, fold
+from ...tensors.lazy import Weights
+from ..model import flags
+from .request import Draft
+from .target import Target
+
+
+class Misfits(NamedTuple):
+    missing: list[str]
+    unused: list[str]
+    misshapen: list[str]
+    untied: list[str]
+
+
+def _globs(names: Sequence[str], others: Collection[str]) -> str:
+    """Few globs that match `names` and none of `others`, quoted for a shell."""
+    globs: list[str] = []
+    for name in names:
+        if not any(fnmatch.fnmatchcase(name, glob) for glob in globs):
+            parts = name.split(".")
+            starred = ["*" if part.isdigit() else part for part in parts]
+            options = [".".join(form[:n]) + ".*" for n in range(1, len(parts)) for form in (starred, parts)]
+            globs.append(next((g for g in [*options, ".".join(starred)] if not fnmatch.filter(others, g)), name))
+    return shlex.quote(",".join(globs))
+
+
+def _by_flags(draft: Draft, target: Target, as_read: Weights, structure: Structure, misfits: Misfits) -> bool:
+    """Whether other flags would build the file's model."""
+    options = draft.options
+    shapes = {name: tensor.shape for name, tensor in as_read.items()}
+    file = structure.settings(shapes, shared_storage(as_read), draft.checkpoint.settings)
+    shapes = {name: spec.shape for name, spec in target.tensors.items()}
+    built, main = Structure(shapes), structure.main
+    if main and not main.measurable and built.main is not main:
+        return False
+    model, hydra = built.settings(shapes, target.ties, target.settings), bool(main and main.hydra)
+    model.update({key: model.get(key) or target.settings.get(key) for key in LENGTHS})  # sinusoids show none
+    # A model may have separate copies of what the file ties.
+    sharing = tuple(tie.when for tie in structure.main.ties) if structure.main else ()
+    ignored = sharing * (not misfits.untied) + LENGTHS * options.resize_positions
+    differing = {key: value for key, value in flags.differences(file, model).items() if key not in ignored}
+    if not (any(misfits) and any(not SHAPELESS.fullmatch(key) or key.endswith("before") for key in differing)):
+        if shapeless := {k: v for k, v in differing.items() if SHAPELESS.fullmatch(k) and target.settings}:
+            draft.report.warnings.append(
+                f"The command computes something else from the same weights: {flags.advice(shapeless, model, hydra)}"
+            )
+        return False
+    if any(key in LENGTHS for key in differing):
+        draft.problems.append(
+            "the file's learned positions have another length. Build the model with that length, or pass "
+            f"{options.flag('resize_positions')}."
+        )
+    advice = flags.advice(differing, model, hydra)
+    draft.problems.append(f"the command builds another model than the file holds: {advice}")
+    return True
+
+
+def _by_settings(draft: Draft, target: Target) -> list[str]:
+    """For a model whose flags we don't know: the stored sizes that this run has otherwise."""
+    return [
+        f"{key} is {value} in the file and {target.settings[key]} here"
+        for key, value in draft.checkpoint.settings.items()
+        if SIZES.fullmatch(str(key)) and None not in (value, target.settings.get(key))
+        if str(value) != str(target.settings[key])
+    ]
+
+
+def _warn_of_other_behaviour(draft: Draft, target: Target, structure: Structure) -> None:
+    """Stored settings that no shape shows, and no flag of the command can match."""
+    settings, warnings = draft.checkpoint.settings, draft.report.warnings
+    if draft.request.action != "decode":
+        warnings += [problem[0].upper() + problem[1:] for problem in removed_features(settings)]
+    for nested in structure.main.nested if structure.main else ():
+        file, model = (read_settings(as_envelope(each.get(nested.settings))) for each in (settings, target.settings))
+        if differing := [key for key in flags.differences(file, model) if SHAPELESS.fullmatch(key)]:
+            warnings.append(
+                f"The command computes something else from the same weights: its {nested.path} has another "
+                f"{few(differing)} than the file's pretrained model had. Name that one, or this file."
+            )
+
+
+def explain(draft: Draft, target: Target, as_read: Weights, fitted: Weights, misfits: Misfits) -> None:
+    """An option that drops trained weights, or leaves random ones, is named only where that may be what was meant."""
+    options, weights, settings = draft.options, draft.weights, draft.checkpoint.settings
+    missing, unused, misshapen, untied = misfits
+    structure = Structure(as_read)
+    unknown = flags.why_unknown(structure, settings)
+    _warn_of_other_behaviour(draft, target, structure)
+    other_model = (unknown is None or not any(misfits)) and _by_flags(draft, target, as_read, structure, misfits)
+    if not other_model and (any(misfits) if unknown else misshapen) and (differing := _by_settings(draft, target)):
+        draft.problems.append(f"the command builds another model than the file holds: {few(differing)}.")
+        other_model = True
+    arch = todays_architecture(settings.get("arch"))
+    other_arch = bool(unused and arch and target.settings.get("arch") not in (None, arch))
+    # Tensors under other names are the file's own kind of layer, which no option turns into the model's.
+    replaced = bool(missing and unused)
+    if any(misfits) and not other_model and (replaced or other_arch):
+        needs = f"it is a {arch}, and needs that --arch, with the --user-dir that defines it if fairseq doesn't."
+        draft.problems.append(needs if other_arch else unknown or "it needs the model code that it was trained with.")
+    meant = not (other_model or replaced or draft.request.action == "decode")
+
+    def offer(text: str, option: str, names: list[str], others: Collection[str]) -> str:
+        return f" {text} {options.flag(option)} {_globs(names, others)}" if meant else ""
+
+    if misshapen:
+        first, also = misshapen[0], f"; also {fold(misshapen[1:], 2)}" * bool(misshapen[1:])
+        heads = all(map(pattern(HEADS).fullmatch, misshapen))
+        fix = offer("Only if they are meant to start anew, pass", "skip", misshapen, fitted) * (heads or not unknown)
+        draft.problems.append(
+            f"{len(misshapen)} tensors have other shapes: {first} is {list(weights[first].shape)} in the file and "
+            f"{list(target.tensors[first].shape)} in the model{also}."
+            + ("" if other_model else f" Build the file's model.{fix}")
+        )
+    if untied:
+        draft.problems.append(
+            f"{few(untied)} are one parameter in the model, but differ in the file. Build the model without that tie."
+        )
+    if missing:
+        fix = offer("If they are meant to be new, pass", "allow_new", missing, [*fitted, *misshapen, *draft.explained])
+        draft.problems.append(f"the file lacks {fold(missing, 4)}.{fix}")
+    if unused:
+        kept = [name for name in weights if name in target.tensors]
+        fix = offer("Only if you mean to discard them, pass", "allow_unused", unused, kept)
+        draft.problems.append(f"the model has no place for {fold(unused, 4)}.{fix}")

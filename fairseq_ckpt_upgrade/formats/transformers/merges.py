@@ -1,0 +1,100 @@
+"""Byte-pair merges: a user's file of them, and those that keep a dictionary's words whole."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Tuple
+
+from ...checkpoint.symbols import SPECIALS, is_filler
+from ...errors import UpgradeError
+from ...storage.inputs import blaming
+from ...storage.text import numbered_lines
+from ...vocabulary.tokenizer_files import are_numbers
+from ..safetensors_file import read_json
+from .jobs import Export
+from .symbols import WORD_END
+
+Merge = Tuple[str, str]
+_GPT2_END = "<|endoftext|>"
+# The shares of a dictionary that its own merges explain at least, and that no others do.
+_FITS, _STRANGER = 0.9, 0.1
+
+
+class Codes:
+    """As subword-nmt, fastBPE and GPT-2 write them: a pair on each line, in fastBPE with a count."""
+
+    def __init__(self, path: str) -> None:
+        merges: dict[Merge, None] = {}
+        for number, line in numbered_lines(path):
+            fields = [field for field in line.replace("\t", " ").split(" ") if field]
+            if not merges and line.startswith("#version"):
+                continue
+            if not (len(fields) == 2 or (len(fields) == 3 and fields[2].isdecimal())):
+                raise UpgradeError(
+                    f"line {number} is not a pair of pieces: {line[:60]!r}. Name the BPE codes.", path=path
+                )
+            if fields[1] == WORD_END:
+                raise UpgradeError(
+                    f"line {number} has {WORD_END} as a piece, as subword-nmt's first version did. No tokenizer of "
+                    "transformers follows such codes. Leave out --bpe-codes, and tokenize with subword-nmt.",
+                    path=path,
+                )
+            merges[fields[0], fields[1]] = None
+        if not merges:
+            raise UpgradeError("it has no merges. Name the BPE codes that the model was trained with.", path=path)
+        self.path, self.merges = path, list(merges)
+        self.of_bytes = not any(second.endswith(WORD_END) for _, second in merges)
+
+    def check_against(self, job: Export, tokens: Iterable[str]) -> None:
+        """Every token but a single character comes from a merge."""
+        longer = {t for t in tokens if len(t.replace(WORD_END, "")) > 1 and not is_filler(t) and t[0] != "<"}
+        made = longer & {first + second for first, second in self.merges}
+        problem = f"makes only {len(made)} of the checkpoint's {len(longer)} longer symbols."
+        if len(made) < _STRANGER * len(longer):
+            raise UpgradeError(f"it {problem} Name the BPE codes that it was trained with.", path=self.path)
+        if len(made) < _FITS * len(longer):
+            job.report.warnings.append(f"{self.path} {problem} Are they the codes that it was trained with?")
+
+    def pieces_for(self, job: Export, symbols: Sequence[str]) -> list[str]:
+        """A dictionary for GPT-2's tokenizer lists its pieces by their numbers."""
+        if 2 * sum(map(str.isdecimal, symbols)) < sum(not is_filler(each) for each in symbols) - len(SPECIALS):
+            return list(symbols)
+        folder, name = os.path.split(self.path)
+        names = {"encoder.json", name.replace("merges.txt", "vocab.json")} - {name}
+        if beside := next(filter(os.path.isfile, (os.path.join(folder, each) for each in sorted(names))), None):
+            job.inputs.append(beside)
+            with blaming(beside):
+                pieces = {str(number): piece for piece, number in read_json(beside).items()}
+        elif are_numbers(tuple(symbols)):
+            raise UpgradeError("its vocabulary is not beside it. Put the tokenizer's vocab.json there.", path=self.path)
+        else:
+            listed = [*_byte_pieces(), *(first + second for first, second in self.merges), _GPT2_END]
+            pieces = {str(number): piece for number, piece in enumerate(listed)}
+        return [pieces.get(symbol, symbol) for symbol in symbols]
+
+
+def _byte_pieces() -> list[str]:
+    """In GPT-2's order: the bytes that print as themselves, then stand-ins for the others."""
+    printing = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    return list(map(chr, [*printing, *range(0x100, 0x200 - len(printing))]))
+
+
+def keeping_whole(words: Iterable[str]) -> list[Merge]:
+    """A merge that is added for one word ranks below all that the earlier words use, so those stay whole."""
+    ranks: dict[Merge, int] = {}
+    for word in filter(None, words):
+        pieces = [*word[:-1], word[-1] + WORD_END]
+        while pairs := list(zip(pieces, pieces[1:])):
+            best = min(pairs, key=lambda pair: ranks.get(pair, len(ranks)))
+            ranks.setdefault(best, len(ranks))
+            joined: list[str] = []
+            for piece in pieces:
+                merges = joined and (joined[-1], piece) == best
+                joined[len(joined) - bool(merges) :] = [best[0] + piece if merges else piece]
+            pieces = joined
+    return list(ranks)
+
+
+def merges_text(merges: Iterable[Merge]) -> bytes:
+    return "".join(f"{first} {second}\n" for first, second in merges).encode()

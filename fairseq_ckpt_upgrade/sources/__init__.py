@@ -1,0 +1,1 @@
+"""From whatever a user names to one whole checkpoint."""
