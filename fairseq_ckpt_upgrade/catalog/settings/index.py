@@ -1,20 +1,37 @@
-"""Every known setting."""
+"""Every known setting, and what it means for a model of one family."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
 from typing import Any
 
-from .setting import Setting
+from .elsewhere import FEATURES, OF_LATER_MODELS
+from .readers import BY_FAMILY, FRAMED_BY, UNREAD_SIZES
+from .released import RELEASED
+from .setting import STRUCTURAL, TRAINING, Setting
+from .training import FOR_TRAINING
 
-KEYS: dict[str, Setting] = {}
+KEYS: dict[str, Setting] = {**FOR_TRAINING, **OF_LATER_MODELS, **FEATURES, **RELEASED}
+
+
+@functools.lru_cache(maxsize=None)
+def _read_by(family: str) -> dict[str, Any]:
+    """Return the family's computing and framing keys, with the values that its plainest architecture assumes."""
+    assumed = BY_FAMILY[family]
+    keys = [*(key for values in assumed.values() for key in values), *FRAMED_BY.get(family, "").split()]
+    return {**dict.fromkeys(keys), **assumed.get("*", {})}
 
 
 def setting_of(key: str, family: str | None = None) -> Setting | None:
     """Return what a key of `Checkpoint.settings` means for a model of that family. None if we don't know the key."""
-    return KEYS.get(key)
-
-
-def deciding(settings: Mapping[str, Any], family: str | None) -> dict[str, Any]:
-    """Return the known settings that decide a model's output and that no tensor shows, as fairseq would read them."""
-    return {}
+    setting = KEYS.get(key)
+    if setting is None or family not in BY_FAMILY:
+        return setting
+    if key not in RELEASED:
+        return None if key in OF_LATER_MODELS else setting
+    read = _read_by(family)
+    if key in read:
+        return setting._replace(idle=(read[key],)) if isinstance(read[key], bool) else setting
+    if setting.kind == STRUCTURAL and key not in UNREAD_SIZES.get(family, "").split():
+        return setting
+    return Setting(TRAINING, type=setting.type)
