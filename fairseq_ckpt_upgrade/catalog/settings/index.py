@@ -9,9 +9,10 @@ from .elsewhere import FEATURES, OF_LATER_MODELS
 from .readers import BY_FAMILY, FRAMED_BY, UNREAD_SIZES
 from .released import RELEASED
 from .setting import STRUCTURAL, TRAINING, Setting
-from .training import FOR_TRAINING
+from .training import FOR_TRAINING, OF_PUBLISHED_WAV2VEC
 
-KEYS: dict[str, Setting] = {**FOR_TRAINING, **OF_LATER_MODELS, **FEATURES, **RELEASED}
+KEYS: dict[str, Setting] = {**FOR_TRAINING, **OF_PUBLISHED_WAV2VEC, **OF_LATER_MODELS, **FEATURES, **RELEASED}
+_FROM_WAV2VEC = ("wav2vec", "wav2vec2", "speech-ctc", "speech-seq2seq")
 
 
 @functools.lru_cache(maxsize=None)
@@ -27,8 +28,10 @@ def setting_of(key: str, family: str | None = None) -> Setting | None:
     setting = KEYS.get(key)
     if setting is None or family not in BY_FAMILY:
         return setting
+    if key in OF_LATER_MODELS or (key in OF_PUBLISHED_WAV2VEC and family not in _FROM_WAV2VEC):
+        return None
     if key not in RELEASED:
-        return None if key in OF_LATER_MODELS else setting
+        return setting
     read = _read_by(family)
     if key in read:
         return setting._replace(idle=(read[key],)) if isinstance(read[key], bool) else setting

@@ -38,8 +38,7 @@ _LM_HEADS.update({25: "gpt2_big", 32: "gpt2_big_wide,gpt2_bigger,gpt3_xl,gpt3_#_
 _LM_HEADS[96] = "gpt3_175"
 _LIGHT = {"weight_softmax": True, "no_token_positional_embeddings": False}
 _ACOUSTIC = {**_heads(12, "encoder"), **_GELU, **_off("layer_norm_first normalize"), "logit_temp": 0.1}
-_ACOUSTIC["pos_enc_type"] = "abs"
-_STRIDES = "[(512, 10, 5)] + [(512, 3, 2)] * 4 + [(512, 2, 2)] * 2"
+_ACOUSTIC.update(conv_feature_layers="[(512,10,5)] + [(512,3,2)] * 4 + [(512,2,2)] * 2", required_seq_len_multiple=2)
 _WAV2VEC = {
     "conv_feature_layers": "[(512, 10, 5), (512, 8, 4)] + [(512, 4, 2)] * 3 + [(512, 1, 1)] * 3",
     "conv_aggregator_layers": [(512, kernel, 1) for kernel in range(2, 14)],
@@ -101,8 +100,8 @@ BY_FAMILY: dict[str, Assumed] = {
     "lstm": {},
     "lstm-lm": {"*": {"residuals": False}},
     "wav2vec": {"*": _WAV2VEC},
-    "wav2vec2": {"*": {**_ACOUSTIC, "conv_feature_layers": _STRIDES, "crop_seq_to_multiple": 1}},
-    "hubert": {"*": {**_ACOUSTIC, "conv_feature_layers": _STRIDES}},
+    "wav2vec2": {"*": {**_ACOUSTIC, "pos_enc_type": "abs", "crop_seq_to_multiple": 1}},
+    "hubert": {"*": _ACOUSTIC},
     "speech-ctc": {"*": {"normalize": False, "blank_weight": 0, "blank_mode": "add"}},
     "speech-seq2seq": {"*": {**_stacks(4, "decoder"), "normalize": False}},
     "speech-to-text": {

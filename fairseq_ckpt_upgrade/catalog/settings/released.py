@@ -60,6 +60,8 @@ RELEASED = {
     **each("prenet_dropout zoneout quant_noise_scalar blank_weight", COMPUTING, float, 0),
     **each("blank_mode", COMPUTING, str, "add"),
     **each("pos_enc_type", COMPUTING, str, "abs"),
+    # Attention masks the frames that this pads with, and a conformer's convolutions see them.
+    **each("required_seq_len_multiple", COMPUTING, int, 1, only_with=("layer_type=conformer",)),
     **each("crop_seq_to_multiple", COMPUTING, int, 1),
     **each("encoder_xformers_att_config decoder_xformers_att_config xformers_att_config", COMPUTING, str, ""),
     **each(_TOKENS, FRAMING, bool),

@@ -9,6 +9,12 @@ from typing import Any, NamedTuple
 STRUCTURAL, COMPUTING, FRAMING, TRAINING = "structural", "computing", "framing", "training"
 
 
+def _holds(condition: str, settings: Mapping[str, Any]) -> bool:
+    key, _, wanted = condition.partition("=")
+    value = settings.get(key)
+    return value == wanted if wanted else isinstance(value, (int, float)) and value > 0
+
+
 class Setting(NamedTuple):
     kind: str
     # The values, besides None, under which a fairseq that lacks the setting computes the same.
@@ -17,12 +23,11 @@ class Setting(NamedTuple):
     found_in: str = ""
     # The type of its values, if they have just one: bool, int, float or str.
     type: Any = None
-    # It has no effect unless one of these settings is above zero.
+    # It has no effect unless one of these holds. Each is "key=value", or a key whose value is above zero.
     only_with: tuple[str, ...] = ()
 
     def applies(self, settings: Mapping[str, Any]) -> bool:
-        counts = (settings.get(key) for key in self.only_with)
-        return not self.only_with or any(isinstance(count, (int, float)) and count > 0 for count in counts)
+        return not self.only_with or any(_holds(condition, settings) for condition in self.only_with)
 
     def is_idle(self, value: Any, settings: Mapping[str, Any] | None = None) -> bool:
         """True if the value changes nothing. With the model's other `settings`, also if its feature is off."""

@@ -29,18 +29,18 @@ num_workers num_workers_valid nwordssrc nwordstgt on_cpu_convert_precision only_
 output_format output_word_probs output_word_stats padding_factor path patience pipeline_balance pipeline_checkpoint
 pipeline_chunks pipeline_decoder_balance pipeline_decoder_devices pipeline_devices pipeline_encoder_balance
 pipeline_encoder_devices pipeline_model_parallel plasma_path post_process prefix_size print_alignment print_step profile
-quantization_config_path quiet remove_bpe replace_unk replication_count required_batch_size_multiple
-required_seq_len_multiple reset_dataloader reset_logging reset_lr_scheduler reset_meters reset_optimizer restore_file
-results_path retain_dropout retain_dropout_modules retain_iter_history root s3_upload_path sacrebleu sampling
-sampling_temperature sampling_topk sampling_topp save_dir save_interval save_interval_updates save_prefix
-score_reference scoring seed sentence_avg shard_id skip_invalid_size_inputs_valid_test skip_remainder_batch
-slowmo_algorithm slowmo_base_algorithm slowmo_momentum softmax_batch source_lang srcdict stats_path stop_min_lr
-stop_time_hours store_ema suppress_crashes symlink_best_and_last_checkpoints synchronize_checkpoints_before_copy
-target_lang target_world_size task tbmf_wrapper temperature tensorboard_logdir testpref tgtdict threshold_loss_scale
-thresholdsrc thresholdtgt tokenizer tpu train_subset train_with_epoch_remainder_batch trainpref unkpen unnormalized
-update_epoch_batch_itr update_freq update_ordered_indices_seed use_bmuf use_nbm use_plasma_view use_sharded_state
-use_tutel_moe user_dir valid_subset validate_after_updates validate_interval validate_interval_updates validpref version
-wandb_project warmup_iterations weight_decay workers write_checkpoints_asynchronously zero_sharding"""
+quantization_config_path quiet remove_bpe replace_unk replication_count required_batch_size_multiple reset_dataloader
+reset_logging reset_lr_scheduler reset_meters reset_optimizer restore_file results_path retain_dropout
+retain_dropout_modules retain_iter_history root s3_upload_path sacrebleu sampling sampling_temperature sampling_topk
+sampling_topp save_dir save_interval save_interval_updates save_prefix score_reference scoring seed sentence_avg
+shard_id skip_invalid_size_inputs_valid_test skip_remainder_batch slowmo_algorithm slowmo_base_algorithm slowmo_momentum
+softmax_batch source_lang srcdict stats_path stop_min_lr stop_time_hours store_ema suppress_crashes
+symlink_best_and_last_checkpoints synchronize_checkpoints_before_copy target_lang target_world_size task tbmf_wrapper
+temperature tensorboard_logdir testpref tgtdict threshold_loss_scale thresholdsrc thresholdtgt tokenizer tpu
+train_subset train_with_epoch_remainder_batch trainpref unkpen unnormalized update_epoch_batch_itr update_freq
+update_ordered_indices_seed use_bmuf use_nbm use_plasma_view use_sharded_state use_tutel_moe user_dir valid_subset
+validate_after_updates validate_interval validate_interval_updates validpref version wandb_project warmup_iterations
+weight_decay workers write_checkpoints_asynchronously zero_sharding"""
 # Optimizers and schedules.
 _OPTIMIZING = """adadelta_eps adadelta_rho adafactor_eps adam_betas adam_eps adamax_betas adamax_eps anneal_eps beta1
 block_wise clip_threshold decay_rate decay_steps dynamic_groups end_learning_rate epoch2lr final_lr_scale
@@ -144,3 +144,9 @@ FOR_TRAINING = {
     **each(" ".join((_RUN, _OPTIMIZING, _LOSSES, _DATA, _MODELS, _METASEQ, _OURS)), TRAINING),
     **each(_RATES, TRAINING, float),
 }
+# The published wav2vec 2.0 base model has these on. They are from unreleased code, and fairseq's runs it without them.
+_UNRELEASED = """attention_type conv_pos_layers extractor_norm_location features_pen finetune_extractor
+group_norm_groups gumbel_noise_gain infomax latent_var_banks layer_norm_after layer_norm_features mlp_mi new_emb_pen
+norm_init_weight penalty_coeff penalty_temp predictor_grad_mult project_quantized quantizer_grad_mult quantizer_init
+quantizer_init_gain quantizer_init_normal resample_method squeeze_constant squeeze_logits squeeze_pos_emb"""
+OF_PUBLISHED_WAV2VEC = each(_UNRELEASED, TRAINING)
