@@ -22,7 +22,9 @@ class Reads(NamedTuple):
     def needed(self, group: Mapping[str, Any], dimensions: int) -> list[str]:
         """Return the keys for a parameter with this many dimensions."""
         second = ["exp_avg_sq_row", "exp_avg_sq_col"] if dimensions > 1 else ["exp_avg_sq"]
-        asked = [key for setting, key in self.needs_under if group.get(setting) not in (None, False)]
+        # Adafactor keeps a first moment even for a `beta1` of 0.
+        settings = ((group.get(setting), key) for setting, key in self.needs_under)
+        asked = [key for value, key in settings if value is not None and value is not False]
         return [*self.needs, *asked, *(second if self.factors else ())]
 
 

@@ -47,8 +47,9 @@ def as_read_by(optimizer: Any, state: OptimizerState, report: Report, without: s
         group["step"] = max((int(number(entry.get("step", 0))) for entry in state.entries.values()), default=0)
     dimensions = {m.name: 1 if block.flattened else len(m.shape) for block in state.blocks or () for m in block.members}
     entries, name_of_class = {}, type(optimizer).__name__
+    in_force = [own, *others] if others else [{**own, **group}]
     for name, entry in state.entries.items():
-        needed = reads.needed(own if others else {**own, **group}, dimensions.get(name, 1))
+        needed = dict.fromkeys(key for each in in_force for key in reads.needed(each, dimensions.get(name, 1)))
         if lacking := [key for key in needed if key not in entry]:
             raise UpgradeError(
                 f"its optimizer state lacks {few(lacking)} for {name}, which {name_of_class} reads. To go on "
