@@ -30,7 +30,8 @@ _SWITCHES = re.compile(
 )
 _WORD = re.compile(r"[\w./: -]*")
 # One stored value in place of another, perhaps as the start of a path. Joined references could spell anything.
-_REFERENCE = re.compile(r"\$\{[\w.]+\}(/[\w./-]*)?")
+# But nothing that starts with `/` is Python, whatever is filled in.
+_REFERENCE = re.compile(r"\$\{[\w.]+\}(/[\w./-]*)?|/([\w./-]|\$\{((oc\.)?env:)?[\w.]+\})*")
 # Paths and names, such as `runs/try(2)`. With `./` before it a path is the same, and no Python.
 _PLACES = pattern(
     "data,label_dir,user_dir,save_dir,restore_file,finetune_from_model,continue_once,tensorboard_logdir,log_file",
@@ -97,8 +98,8 @@ def _has_call(source: str | bytes) -> bool:
 
 def runs_code(text: str | bytes) -> bool:
     """True if the text is Python with a call in it, or if omegaconf or hydra could turn it into that."""
-    if isinstance(text, bytes):
-        return _has_call(text) or runs_code(text.decode("latin1"))
+    if isinstance(text, bytes):  # Python has no zero bytes, and most binary data has
+        return b"\0" not in text and (_has_call(text) or runs_code(text.decode("latin1").replace("${", "$ {")))
     if "${" in text and not _REFERENCE.fullmatch(text):
         return True
     if not re.search(r"[(\[{]", text):
@@ -112,8 +113,11 @@ def _texts(value: Any) -> Iterator[str | bytes]:
         yield value
     elif isinstance(value, Constructed) and value.path.startswith("pathlib."):
         yield "/".join(value.arguments or ())
+    elif isinstance(value, Constructed) and value.path == "numpy.ndarray":
+        array = map_values(value, lambda part: part.build() if isinstance(part, Constructed) else part)
+        yield from array.ravel().tolist() if array.dtype.kind in "SU" else ()
     elif isinstance(value, Constructed):
-        yield from _texts([list(part.items()) if isinstance(part, dict) else part for part in value.arguments or ()])
+        yield from _texts([value.arguments, list(_settings(value.arguments))])
     elif isinstance(value, (list, tuple, set, dict)):
         for item in value:
             yield from _texts(item)
@@ -147,8 +151,9 @@ def with_harmless_paths(envelope: dict[str, Any]) -> dict[str, Any]:
     def respelled(group: Any) -> Any:
         fields = vars(group) if isinstance(group, Namespace) else group if isinstance(group, dict) else {}
         for key, value in fields.items():
-            if isinstance(value, str) and _PLACES.fullmatch(str(key)) and runs_code(value):
-                fields[key] = "./" + value
+            is_path = isinstance(value, str) or (isinstance(value, Constructed) and value.path.startswith("pathlib."))
+            if is_path and _PLACES.fullmatch(str(key)) and runs_code(text := str(next(_texts(value)))):
+                fields[key] = "./" + text
         return group
 
     return {**envelope, **{key: map_values(envelope[key], respelled) for key in ("args", "cfg") if key in envelope}}
