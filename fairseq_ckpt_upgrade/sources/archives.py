@@ -179,6 +179,18 @@ def _version(path: str) -> str:
         return _digest((os.stat(path).st_mtime_ns, InputFile(path).fingerprint))
 
 
+@contextlib.contextmanager
+def _alone_in(home: Path) -> Iterator[bool]:
+    """Wait for whoever is extracting the same archive. Yield False on a file system without locks."""
+    import filelock
+
+    with contextlib.ExitStack() as held:
+        alone = False
+        with contextlib.suppress(OSError, NotImplementedError):
+            alone = bool(held.enter_context(filelock.FileLock(home / _LOCK)))
+        yield alone
+
+
 def extracted(path: str) -> str:
     """The folder that holds the archive's files. Any number of processes may ask at once."""
     real = os.path.realpath(path)
@@ -186,15 +198,13 @@ def extracted(path: str) -> str:
     entry = home / _version(path)
     if _is_intact(entry, path):
         return str(entry / _FILES)
-    import filelock
-
     with _caching(path):
         home.mkdir(parents=True, exist_ok=True)
         home.chmod(0o700)  # the archive may be private
-        with filelock.FileLock(home / _LOCK):
+        with _alone_in(home) as alone:
             if not _is_intact(entry, path):
                 # What is left of interrupted runs, and of the archive that had this name before.
-                for old in home.iterdir():
+                for old in home.iterdir() if alone else [entry]:
                     shutil.rmtree(old, ignore_errors=True)
                 logging.getLogger("fairseq_ckpt_upgrade").info("Extracting %s into %s", printable(path), entry)
                 _publish(path, entry)
@@ -207,6 +217,10 @@ def _publish(path: str, entry: Path) -> None:
         _extract(path, staging)
         if _version(path) != entry.name:
             raise UpgradeError("it changed while it was being read. Wait for its writer, then try again.", path=path)
-        staging.rename(entry)
+        try:
+            staging.rename(entry)
+        except OSError:  # without locks, another process may have been faster
+            if not _is_intact(entry, path):
+                raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)
