@@ -33,7 +33,7 @@ class TorchFile:
 
 def starts_as_torch(start: bytes) -> bool:
     legacy = start.startswith(b"\x80") and _LEGACY_MAGIC.to_bytes(10, "little") in start[:32]
-    return legacy or start.startswith(b"PK\x03\x04")
+    return legacy or start.startswith((b"PK\x03\x04", b"L%d" % _LEGACY_MAGIC))  # protocol 1 spells the number out
 
 
 def read_torch_file(path: str) -> TorchFile:

@@ -123,8 +123,10 @@ class _Reader(pickle._Unpickler):
         return storage.elements(view[0][1], view[0][1] + view[0][2]) if view and view[0] else storage
 
     def _call(self) -> None:
-        arguments = tuple(self.stack.pop())
-        self.stack[-1] = Instance(self.stack[-1].path, arguments)
+        arguments, path = tuple(self.stack.pop()), self.stack[-1].path
+        if path in ("copy_reg._reconstructor", "copyreg._reconstructor"):  # how protocol 1 makes an object
+            path, arguments = arguments[0].path, () if arguments[2] is None else arguments[2:]
+        self.stack[-1] = Instance(path, arguments)
 
     def _instantiate(self, kind: Global, arguments: list[Any]) -> None:
         self.stack.append(Instance(kind.path, tuple(arguments)))
