@@ -21,10 +21,12 @@ _attempts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def _timeout_of(group: Any) -> datetime.timedelta:
-    """Return the job's own time-out. torch keeps it in the options of the group's backend."""
+    """Return the group's time-out or, if nobody chose one, the job's. fairseq makes its groups without any."""
     devices = getattr(group, "_device_types", ())
     backend = group._get_backend(devices[0]) if devices else group
-    return getattr(getattr(backend, "options", None), "_timeout", dist.default_pg_timeout)
+    own = getattr(getattr(backend, "options", None), "_timeout", dist.default_pg_timeout)
+    defaults = (dist.default_pg_timeout, getattr(dist.constants, "default_pg_nccl_timeout", None))
+    return _timeout_of(dist.group.WORLD) if own in defaults and group is not dist.group.WORLD else own
 
 
 def _interfaces_of_nccl() -> list[str]:
