@@ -1,4 +1,11 @@
-"""A model for decoding is built without random values, unless any would show. Stock fairseq is the judge."""
+"""A model for decoding is built without random values, unless a program could tell. Stock fairseq is the judge.
+
+Workers are forks of one unseeded process, so torch's generator starts in the same state in all of them.
+"""
+
+import functools
+import importlib
+import sys
 
 import pytest
 import torch
@@ -8,6 +15,8 @@ from support import census, legacy, made_up, training
 from support.commands import PLUGIN, fairseq, hypotheses
 from support.processes import run, run_each
 from torch import nn
+
+PATH = legacy.model("transformer_0102_adam")
 
 
 def _drawn(model):
@@ -71,9 +80,11 @@ ADDITIONS = (_drawn, _filled, _derived, _assigned, _hidden, _looked_at, _lacking
 ADDITIONS += (_own_generator, _sparse, _after_another_model, _upgraded)
 
 
-def _with(addition, path):
+def _with(addition, path, as_fairseqs_own=True):
     """What the addition holds, all other tensors, and how often the model was built."""
-    built = []
+    built, start = [], torch.get_rng_state()
+    if as_fairseqs_own:  # only fairseq's own classes are ever built without values
+        sys.modules["fairseq_ckpt_upgrade.engine.live.unfilled"]._KNOWN_CODE += (__name__,)
 
     @models.register_model(addition.__name__)
     class Model(TransformerModel):
@@ -84,25 +95,70 @@ def _with(addition, path):
             return model
 
     models.register_model_architecture(addition.__name__, addition.__name__)(lambda args: None)
-    torch.manual_seed(5)
     overrides = {"arch": addition.__name__, "_name": addition.__name__, "data": str(path.parent)}
     (model,), _ = checkpoint_utils.load_model_ensemble([str(path)], overrides, strict=addition is not _lacking)
+    torch.set_rng_state(start)
     unsaved = model.unsaved() if addition is _hidden else model.unsaved.detach()
     return {**training.learned(model.state_dict()), "unsaved": unsaved}, len(built)
 
 
 def test_what_no_file_fills_gets_the_value_that_stock_gives_it():
-    cases = {each.__name__: (each, legacy.model("transformer_0102_adam")) for each in ADDITIONS}
+    cases = {each.__name__: (each, PATH) for each in ADDITIONS}
     ours, theirs = (run_each(_with, cases, patches=patches) for patches in ("plugin", "stock"))
     for name, (tensors, _) in theirs.items():
         training.assert_same(ours[name][0], tensors)
     assert [name for name, (_, builds) in ours.items() if builds == 1] == ["_constant"]
 
 
-def _whole_state(path):
-    """With unsaved buffers and plain attributes, and whether any random number was drawn."""
-    torch.manual_seed(5)
+@functools.lru_cache(maxsize=None)
+def _table():
+    return torch.empty(64).normal_()
+
+
+def _cached(model):
+    model.unsaved = _table()
+
+
+def _inside_fairseqs_class(path):
+    build = TransformerModel.build_embedding
+    TransformerModel.build_embedding = lambda *arguments: (build(*arguments), _table())[0]
+    checkpoint_utils.load_model_ensemble([str(path)], {"data": str(path.parent)})
+    return {"unsaved": _table()}, None
+
+
+@pytest.mark.parametrize(
+    "call", [(_with, _cached, PATH, False), (_inside_fairseqs_class, PATH)], ids=["own", "patched"]
+)
+def test_a_table_that_a_users_code_caches_has_stocks_values(call):
+    training.assert_same(*(run(*call, patches=patches)[0] for patches in ("plugin", "stock")))
+
+
+def _numbers_after_a_load(seed, plugin_after_seeding=False):
+    if seed is not None:
+        torch.manual_seed(seed)
+    if plugin_after_seeding:
+        for name in [name for name in sys.modules if name.startswith("fairseq_ckpt_upgrade")]:
+            del sys.modules[name]
+        importlib.import_module("fairseq_ckpt_upgrade")
     before = torch.get_rng_state()
+    checkpoint_utils.load_model_ensemble([str(PATH)] * 2, {"data": str(PATH.parent)})
+    return not torch.equal(before, torch.get_rng_state()), torch.rand(4).tolist()
+
+
+@pytest.mark.parametrize("seed", [0, 5, 2**63 + 5])
+def test_a_seeded_program_draws_stocks_numbers_afterwards(seed):
+    theirs = run(_numbers_after_a_load, seed, patches="stock")
+    assert run(_numbers_after_a_load, seed) == theirs
+    assert run(_numbers_after_a_load, seed, True, patches=None) == theirs
+
+
+def test_an_unseeded_program_takes_the_quick_build():
+    assert [run(_numbers_after_a_load, None, patches=patches)[0] for patches in ("plugin", "stock")] == [False, True]
+
+
+def _whole_state(path, before):
+    """With unsaved buffers and plain attributes, and whether any random number was drawn."""
+    torch.set_rng_state(before)
     (model,), _ = checkpoint_utils.load_model_ensemble([str(path)])
     drew, found = not torch.equal(before, torch.get_rng_state()), {}
     for prefix, module in model.named_modules():
@@ -114,12 +170,11 @@ def _whole_state(path):
 
 
 def _both_ways(paths):
-    drew = []
-    for path in paths:
-        quick, any_drawn = _whole_state(path)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("FAIRSEQ_CKPT_UPGRADE_INITIALISE", "1")
-            slow, slow_drew = _whole_state(path)
+    drew, start = [], torch.get_rng_state()
+    unseeded = [_whole_state(path, start) for path in paths]
+    torch.manual_seed(torch.initial_seed())
+    for path, (quick, any_drawn) in zip(paths, unseeded):
+        slow, slow_drew = _whole_state(path, start)
         assert slow_drew
         assert quick.keys() == slow.keys(), path
         assert [name for name in slow if not torch.equal(quick[name], slow[name])] == [], path
@@ -127,7 +182,7 @@ def _both_ways(paths):
     return drew
 
 
-@pytest.mark.parametrize("which", ["some", "all"])
+@pytest.mark.parametrize("which", ["some", pytest.param("all", marks=pytest.mark.slow)])
 def test_each_architecture_comes_out_as_it_does_the_slow_way(which, tmp_path):
     some = ("wav2vec2", "wav2vec_ctc", "roberta", "mbart_base", "fconv", "lstm", "s2t_transformer_s")
     chosen = [arch for arch in census.architectures() if which == "all" or arch in some]
@@ -136,8 +191,12 @@ def test_each_architecture_comes_out_as_it_does_the_slow_way(which, tmp_path):
     assert not set(some) & set(run(_both_ways, [tmp_path / f"{arch}.pt" for arch in chosen]))
 
 
-def test_sampling_with_a_seed_gives_stocks_translations(data):
+def _generating(data):
     words = [data, "--path", legacy.model("mbart_like"), *legacy.multilingual_task(), "-s", "en_XX", "-t", "es_XX"]
-    words += ["--gen-subset", "valid", "--cpu", "--num-workers", 0, "--sampling", "--beam", 1, "--temperature", 5]
+    return [*words, "--gen-subset", "valid", "--cpu", "--num-workers", 0, "--seed", 3]
+
+
+def test_sampling_with_a_seed_gives_stocks_translations(data):
+    words = [*_generating(data), "--sampling", "--beam", 1, "--temperature", 5]
     ours, theirs = fairseq("generate", *words, *PLUGIN), fairseq("generate", *words, patches="cpu")
     assert hypotheses(ours) == hypotheses(theirs)

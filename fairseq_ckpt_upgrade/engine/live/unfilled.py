@@ -29,7 +29,8 @@ _ABOUT_FORM = re.compile(
 
 
 # Other code may keep what it computes, as in a cache, and a second build would not mend that.
-_KNOWN_CODE = ("fairseq", "torch", "fairseq_ckpt_upgrade", "contextlib", "copy", "functools")
+_KNOWN_CODE: tuple[str, ...] = ("fairseq", "torch", "fairseq_ckpt_upgrade", "contextlib", "copy", "functools")
+_KNOWN_CODE += ("typing_extensions", "warnings")  # their `deprecated` wraps torch's `weight_norm`
 _SEED_AT_IMPORT = torch.initial_seed()
 
 

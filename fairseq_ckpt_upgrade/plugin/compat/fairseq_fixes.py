@@ -41,9 +41,9 @@ def _restore_numpy_names() -> None:
 
 def _trust_own_broadcasts() -> None:
     """From torch 2.6 on, `torch.load` refuses the objects that one rank sends to another."""
-    if "weights_only" in inspect.signature(torch.load).parameters:
+    if "weights_only" in inspect.signature(torch.load).parameters and distributed_utils.torch.load is torch.load:
         trusting = functools.partial(torch.load, weights_only=False)
-        assign(distributed_utils, "torch", Overlay(torch, load=trusting))
+        assign(distributed_utils, "torch", Overlay(distributed_utils.torch, load=trusting))
 
 
 def _allow_bart_with_denoising() -> None:

@@ -155,7 +155,7 @@ class StandIn:
 
     @classmethod
     def put(cls, module: Any, name: str) -> StandIn:
-        if not isinstance(getattr(module, name), cls):
+        if type(getattr(module, name)).__name__ != cls.__name__:  # a second import of ours has its own class
             assign(module, name, cls(getattr(module, name)))
         return getattr(module, name)
 
