@@ -13,7 +13,7 @@ from . import in_fairseq, inputs, offline
 from .measuring import CACHES, Rounds
 from .workshop import Workshop
 
-_OFFLINE = ("upgrade", "reading", "shards", "torchrun", "planning", "memory", "scripts", "parts", "experts", "average")
+_OFFLINE = ("upgrade", "reading", "shards", "torchrun", "memory", "scripts", "parts", "experts", "average")
 SECTIONS = {
     **{name: getattr(in_fairseq, name) for name in ("decoding", "fsdp", "start")},
     **{name: getattr(offline, name) for name in _OFFLINE},

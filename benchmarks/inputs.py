@@ -25,7 +25,6 @@ SIZES = {
     "with_adam": Size(512, 170027),
     "seventh": Size(384, 100027),
     "tenth": Size(192, 250027),
-    "10000_tensors": Size(32, 80, 333),
 }
 
 

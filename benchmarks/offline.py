@@ -12,7 +12,7 @@ from typing import Callable
 from tabulate import tabulate
 
 from .measuring import Job, run
-from .workshop import OURS, PEER, RELEASE, Workshop, gigabytes
+from .workshop import OURS, PEER, Workshop, gigabytes
 
 _IN_PARTS = [sys.executable, "-m", "benchmarks.in_parts"]
 _COUNTING = (
@@ -147,20 +147,6 @@ def average(shop: Workshop) -> None:
     shop.rounds.compare(f"Five files of {gigabytes(files[:1])}", jobs, files)
     for file in files:
         file.unlink()
-
-
-def planning(shop: Workshop) -> None:
-    """Many small things, where the time is the processor's. The merges may keep 256 files open."""
-    many, files = shop.file("10000_tensors"), shop.shards("tenth", 1024)
-    limited, jobs = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh"], {}
-    for name, words, size in (
-        ("upgrade of 10,000 tensors", ["upgrade", many], "10000_tensors"),
-        ("merge of 1,024 shards", ["merge", files[0]], "tenth"),
-    ):
-        peer = f"{RELEASE}'s {words[0]}"
-        jobs[peer] = Job([*limited, *shop.release(), *words, "-o", shop.to])
-        jobs[name] = Job([*limited, *OURS, *words, "-o", shop.to], [peer], shop.check(size))
-    shop.rounds.compare("Planning", jobs, [many, *files])
 
 
 def memory(shop: Workshop) -> None:

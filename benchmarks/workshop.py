@@ -13,7 +13,6 @@ from .measuring import Job, Rounds, run
 
 OURS = ["fairseq-ckpt-upgrade"]
 PEER = [sys.executable, "-m", "benchmarks.peers"]
-RELEASE = "01dbfea"
 
 
 def gigabytes(files: Sequence[Path]) -> str:
@@ -38,21 +37,8 @@ class Workshop:
         files = [self.folder / f"{size}.{count}-shard{rank}.pt" for rank in range(count)]
         if not files[0].exists():
             output = ["-o", self.folder / f"{size}.{count}.pt", "--world-size", count]
-            if count == 8:
-                run([*OURS, "upgrade", self.file(size), *output, "--", *inputs.flags(size, self.folder)])
-            else:
-                run([*OURS, "reshard", self.shards(size, 8)[0], *output])
+            run([*OURS, "upgrade", self.file(size), *output, "--", *inputs.flags(size, self.folder)])
         return files
-
-    def release(self) -> list[object]:
-        """Our own command, as that commit has it."""
-        folder = self.folder / RELEASE
-        if not folder.exists():
-            script = f'mkdir "$0" && git -C "$1" archive {RELEASE} fairseq_ckpt_upgrade | tar -xC "$0"'
-            run(["sh", "-c", script, folder, Path(__file__).parents[1]])
-            run([sys.executable, "-m", "compileall", "-q", folder])
-        start = "import sys; sys.path[0] = sys.argv.pop(1); from fairseq_ckpt_upgrade.commands.main import main; sys.exit(main())"
-        return [sys.executable, "-c", start, folder]
 
     def check(self, size: str) -> Callable[[str], object]:
         return lambda _: run([*PEER, "check", self.file(size), self.to])
