@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, Mapping
 from .checkpoint.objects import Constructed, map_values
 from .checkpoint.symbols import Vocabulary
 from .checkpoint.value import Checkpoint
+from .engine.model.identify import identify
 from .engine.plan.make import Plan, make_plan
 from .engine.plan.request import Request
 from .errors import import_extra
-from .options import Options
+from .options import PYTHON, Options
 from .sources.opening import read_checkpoint
-from .storage.inputs import naming, regions_of
+from .storage.inputs import regions_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -27,12 +28,12 @@ class CheckpointView(Mapping[str, "torch.Tensor"]):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
+        self._model = identify(checkpoint, Options(door=PYTHON), built=())
         self._plan = self._planned(uses_symbols=False)
         self._weights = self._plan.result.weights
 
     def _planned(self, uses_symbols: bool) -> Plan:
-        with naming(self._checkpoint.path):
-            return make_plan(self._checkpoint, Options(prefix=""), Request("load", uses_symbols=uses_symbols))
+        return make_plan(self._model, Request("load", uses_symbols=uses_symbols))
 
     @functools.cached_property
     def _vocabularies(self) -> dict[str, Vocabulary]:
@@ -82,7 +83,7 @@ class CheckpointView(Mapping[str, "torch.Tensor"]):
     @property
     def settings(self) -> dict[str, Any]:
         """The stored settings, by flag name."""
-        return dict(map_values(self._plan.result.settings, lambda v: v.build() if isinstance(v, Constructed) else v))
+        return dict(map_values(self._checkpoint.settings, lambda v: v.build() if isinstance(v, Constructed) else v))
 
     @property
     def updates(self) -> int:

@@ -15,6 +15,11 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
+def sentence(problem: str) -> str:
+    """Return a problem, which follows a file's name, as a sentence of its own."""
+    return problem[0].upper() + problem[1:]
+
+
 class UpgradeError(Exception):
     """A refusal. Each of `problems` names a cause and, where there is one, its fix."""
 

@@ -14,7 +14,6 @@ EXTRAS = {
     "train": ["torch>=1.13", FAIRSEQ, FAIRSCALE],
     "torch": ["torch>=1.13"],
     "dcp": ["torch>=2.5"],
-    "safetensors": ["safetensors>=0.8"],
     "sentencepiece": _SENTENCEPIECE,
     "transformers": ["safetensors>=0.8", "transformers>=5", *_SENTENCEPIECE, "sacremoses"],
 }

@@ -95,10 +95,6 @@ class Report:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    @property
-    def keeps_names(self) -> bool:
-        return not self.rules.keys() - {"drop-bettertransformer-duplicates", "keep-final-norm"}
-
     def to_dict(self) -> dict[str, Any]:
         rows = [{key: getattr(each, key) for key in _ROW_KEYS} for each in self.vocabularies]
         values = {**{key: getattr(self, key) for key in _KEYS}, "vocabularies": rows}

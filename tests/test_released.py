@@ -21,7 +21,7 @@ from support.processes import run
 
 import fairseq_ckpt_upgrade as package
 from fairseq_ckpt_upgrade import open_checkpoint
-from fairseq_ckpt_upgrade.commands.arguments import build_parser
+from fairseq_ckpt_upgrade.commands.main import build_parser
 
 MODEL, STORED = MBART / "model.pt", DATA / "stored_5cb2c29"
 OPTIONS = [

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
+from ..checkpoint.value import Checkpoint
 from .family import Family, Rows, pattern
 
 # Learned positions start after the padding index.
 POSITIONS, POSITION_OFFSET = pattern("*embed_positions.weight"), 2
 LENGTHS = ("max_positions", "max_source_positions", "max_target_positions")
-# Settings that change what a model computes, and no shape.
-SHAPELESS = pattern(
-    "{activation_fn,no_scale_embedding,{en,de}coder_{attention_heads,normalize_before}}",
-    "{layer_norm_first,normalize,early_exit,src_embedding_copy,weight_softmax,residuals}",
-)
-SIZES = pattern("*_{dim,layers,size,sizes,size_list,channels,groups,vars,cutoff,factor}")
 # A stack without a `version` removes this on loading.
 FINAL_NORM = "layer_norm.weight"
+LOST_NORMS = "its EMA lacks {}: without the plugin, fairseq drops a pre-norm model's final norms from the average."
 OFTEN_TIED = pattern("*{embed_tokens,output_projection,lm_head}.weight")
 EMBEDDING = pattern("*embed_tokens.weight")
 IN_A_LAYER = pattern("*layers.#.*")
@@ -56,3 +52,9 @@ ANY_MODEL = Family(
         "{*.,}{mask_emb,label_embs_concat,layers.#.{{weight,bias}_{i,h}h,{in_proj,out_proj,fc1,fc2}_{weight,bias}}}",
     ),
 )
+
+
+def lost_from_ema(checkpoint: Checkpoint) -> list[str]:
+    """Return the final norms that the model has and its average lacks. Unpatched fairseq drops them at once."""
+    average = checkpoint.ema.get("ema", checkpoint.weights)
+    return [name for name in checkpoint.weights if name.endswith(f"coder.{FINAL_NORM}") and name not in average]

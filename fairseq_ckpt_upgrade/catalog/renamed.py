@@ -13,8 +13,8 @@ _SPLIT_TASKS = {
     **{("masked_lm", arch): "legacy_masked_lm" for arch in ("masked_lm", "bert_base", "bert_large", "xlm_base")},
 }
 _CRITERIA = {"masked_lm_loss": "legacy_masked_lm_loss"}
-# Files that a task reads when it is set up.
-PATH_SETTINGS = ("lang_dict", "fixed_dictionary", "source_dict", "target_dict")
+# By side, the settings that name its dictionary outside the data folder. The first that is given counts.
+DICTIONARY_SETTINGS = {side: ("fixed_dictionary", f"{side}_dict") for side in ("source", "target")}
 # Files that only give a new model its first values.
 INITIALISING = (
     *(form.format(stack) for form in ("{}_embed_path", "load_pretrained_{}_from") for stack in ("encoder", "decoder")),
@@ -45,9 +45,9 @@ def without_files(keys: Collection[str]) -> dict[str, Any]:
     return {**dict.fromkeys(keys), **({"arch": "transformer"} if "pretrained_xlm_checkpoint" in keys else {})}
 
 
-def settings_to_repair(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """Also those that contradict the weights, or that the file is too old to have."""
-    changes = renamed_settings(settings)
+def contradicted_settings(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Return the settings that contradict the weights, or that the file is too old to have, with their right values."""
+    changes: dict[str, Any] = {}
     if not settings.get("arch"):
         return changes
     # The first mBART upload has embedding norms that its settings don't build.

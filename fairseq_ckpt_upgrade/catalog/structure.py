@@ -15,8 +15,8 @@ from .duplicates import copied_from
 from .families import FAMILIES
 from .family import Family, Rows, Tie, pattern
 from .fields import fields_of
+from .settings import TRAINING, setting_of
 from .sizes import Settings, Shapes, Size, Stored
-from .stale import FOR_TRAINING
 
 _PAIR = re.compile(r"models\.([^.-]+)-([^.]+)\.(encoder|decoder)\.")
 
@@ -26,6 +26,11 @@ def side_of(name: str) -> str:
     if pair := _PAIR.match(name):
         return pair[1] if pair[3] == "encoder" else pair[2]
     return "source" if name.startswith("encoder.") else "target"
+
+
+def kind_of_setting(key: str, family: str | None) -> str | None:
+    setting = setting_of(key, family)
+    return setting.kind if setting else None
 
 
 def prefixes_of(name: str) -> list[str]:
@@ -71,6 +76,10 @@ class Structure:
     def main(self) -> Family | None:
         """The family of the model as a whole."""
         return next((family for family in self.families.get("", ()) if family.architectures), None)
+
+    @property
+    def name(self) -> str | None:
+        return self.main.name if self.main else None
 
     def _declared(self, name: str) -> tuple[Family | None, Rows | None]:
         around = [(family, prefix) for prefix in prefixes_of(name) for family in self.families.get(prefix, ())]
@@ -126,7 +135,9 @@ class Structure:
         if self.main and self.main.hydra:
             left_out = {"_name", "data", *(key for each in self.main.nested for key in (each.path, each.settings))}
             keys = fields_of("model", str(stored.get("arch"))) or model_fields
-            sizes += [Stored(key) for key in keys if key not in left_out and not FOR_TRAINING.fullmatch(key)]
+            sizes += [
+                Stored(key) for key in keys if key not in left_out and kind_of_setting(key, self.name) != TRAINING
+            ]
         return measure(sizes, shapes, ties, stored)
 
 

@@ -50,6 +50,7 @@ _HEAD: tuple[Size, ...] = (
 )
 _AUDIO, _FRAMES = stored("labels sample_rate normalize"), stored("config_yaml n_frames_per_step")
 _OF_PAIR = {"source": "dict.{source_lang}.txt", "target": "dict.{target_lang}.txt"}
+_OF_PAIRS = {"source": "dict.{first_source}.txt", "target": "dict.{first_target}.txt"}
 _ONE, _INPUT = (dict.fromkeys(("source", "target"), name) for name in ("dict.txt", "input0/dict.txt"))
 _LETTERS = {"target": "dict.{labels}.txt"}
 _CLASSIFYING = Task(tail=(MASK,), flags=_HEAD, dictionaries={**_INPUT, LABELS: "label/dict.txt"})
@@ -58,7 +59,7 @@ TASKS = {
     "translation_lev": Task(flags=(*_PAIR, Stored("noise")), dictionaries=_OF_PAIR),
     "translation_from_pretrained_xlm": Task(flags=_PAIR, dictionaries=_OF_PAIR, lead=(MASK,)),
     "translation_from_pretrained_bart": Task(True, (MASK,), langs=str, flags=_PAIR, dictionaries=_OF_PAIR),
-    MULTILINGUAL: Task(True, (), "__{}__", list, flags=(*_PAIRS, Stored("lang_tok_style"))),
+    MULTILINGUAL: Task(True, (), "__{}__", list, flags=(*_PAIRS, Stored("lang_tok_style")), dictionaries=_OF_PAIRS),
     "multilingual_translation": Task(True, (), "__{}__", flags=_PAIRS, dictionaries={EACH_LANGUAGE: "dict.{side}.txt"}),
     "multilingual_denoising": Task(True, (MASK,), langs=str, switch="add_lang_token", flags=_SAMPLE, dictionaries=_ONE),
     "denoising": Task(tail=(MASK,), flags=_SAMPLE, dictionaries=_ONE),
@@ -117,6 +118,12 @@ def labelled_head(settings: Mapping[str, Any]) -> str:
 def label_sets(settings: Mapping[str, Any]) -> list[str]:
     """The endings of a speech task's label files, each with a dictionary of its own."""
     return listed(settings.get("labels"))
+
+
+def language_of(side: str, settings: Mapping[str, Any]) -> str | None:
+    """Return the language of the source or the target or, in a run with several pairs, that of the first."""
+    first = next(iter(listed(settings.get("lang_pairs"))), "").split("-")
+    return settings.get(f"{side}_lang") or first[0 if side == "source" else -1] or None
 
 
 def paired_languages(settings: Mapping[str, Any]) -> list[str]:

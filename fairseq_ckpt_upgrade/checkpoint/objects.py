@@ -62,7 +62,7 @@ class StoredDictionary:
         return StoredDictionary({**self.attributes, **new, "indices": {s: row for row, s in enumerate(symbols)}})
 
     @classmethod
-    def of_length(cls, length: int) -> StoredDictionary:
+    def of_length(cls, length: int = 0) -> StoredDictionary:
         """With fillers, which stand for symbols that nothing names."""
         special: dict[str, Any] = {"nspecial": len(SPECIALS)}
         for row, name in enumerate(("bos", "pad", "eos", "unk")):

@@ -17,6 +17,8 @@ PLACEMENT_KEY = "fairseq_ckpt_upgrade_placement"
 RECORD_VERSION = 1
 # How the origin of a training run's save begins.
 RUN_PREFIX = "run-"
+# Optional parts, each with a version of its own.
+_ADDED = ("moved_settings", "written_with")
 
 
 @dataclass
@@ -31,6 +33,10 @@ class Provenance:
     foreign: dict[str, Any] = field(default_factory=dict)
     # By side, of the matrix whose rows the symbols name.
     seals: dict[str, Seal] = field(default_factory=dict)
+    # Stored settings at which stock fairseq would stop, by their places.
+    moved_settings: dict[str, Any] = field(default_factory=dict)
+    # The files that were written with this one, each with a digest of its content.
+    written_with: dict[str, str] = field(default_factory=dict)
 
     def to_data(self, with_symbols: bool = True) -> dict[str, Any]:
         """Of a shard set, only the first file has the symbols. The seals of its files add up."""
@@ -55,6 +61,11 @@ class Provenance:
             "vocabularies": vocabularies,
             "ties": dict(self.ties),
             "foreign": self.foreign if with_symbols else {},
+            **{
+                key: {"version": 1, "values": dict(held)}
+                for key in _ADDED
+                if with_symbols and (held := vars(self)[key])
+            },
             **({"seals": {"version": seal.VERSION, "sides": sealed}} if sealed else {}),
         }
 
@@ -71,7 +82,8 @@ class Provenance:
             raise ValueError("the recorded words disagree with their count")
         ties = {str(alias): str(name) for alias, name in data["ties"].items()}
         writer, origin, rules = str(data["written_by"]), str(data["origin"]), list(_strings(data["rules"]))
-        return cls(writer, origin, rules, vocabularies, ties, dict(data["foreign"]), read_seals(data))
+        added = {key: dict(data[key]["values"]) for key in _ADDED if data.get(key, {}).get("version") == 1}
+        return cls(writer, origin, rules, vocabularies, ties, dict(data["foreign"]), read_seals(data), **added)
 
 
 def read_seals(data: dict[str, Any]) -> dict[str, Seal]:

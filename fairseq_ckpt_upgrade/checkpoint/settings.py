@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from .objects import Constructed, map_values
@@ -26,6 +26,24 @@ def _groups(envelope: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     for name in [*_FIRST_GROUPS, *(name for name in groups if name not in _FIRST_GROUPS)]:
         if name != "upgrade":
             yield name, _fields(groups.get(name))
+
+
+def model_and_task(envelope: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that a model or its task can read, as one flat mapping."""
+    groups = {name: _fields(envelope.get("cfg")).get(name) for name in ("model", "task")}
+    return read_settings({"args": envelope.get("args"), "cfg": groups})
+
+
+def holders(envelope: dict[str, Any], steps: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+    """Yield the mappings that a dotted path leads to or, without one, every group. `args` stands for any group."""
+    for name, fields in _groups(envelope):
+        inner = steps[1:] if steps and (steps[0] == name or (name == "args" and steps[0] in _NAMED_BY_GROUP)) else steps
+        if not inner:
+            yield fields
+        elif inner[0] in fields and (name == "args" or inner is not steps or steps[0] not in _NAMED_BY_GROUP):
+            held = fields[inner[0]]
+            nested = isinstance(held, Namespace) or "model" in _fields(held)
+            yield from holders(as_envelope(held) if nested else {"args": held}, inner[1:])
 
 
 def stored_groups(envelope: dict[str, Any]) -> dict[str, dict[str, Any]]:

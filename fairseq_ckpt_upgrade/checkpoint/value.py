@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from collections.abc import Collection, Mapping
@@ -11,15 +12,12 @@ from typing import Any, Callable
 from ..tensors.lazy import LazyTensor, Weights
 from .flat_layout import Layout, ParameterBlock
 from .record import RUN_PREFIX, Provenance
-from .settings import read_settings
+from .settings import read_settings, with_settings
 
 # The criterion's parameters share the optimizer with the model's.
 CRITERION_PREFIX = "criterion:"
 # Where the trainer's state keeps the state dict's `_metadata`, by which modules tell their old forms.
 MODULE_VERSIONS = "model._metadata"
-
-
-LOST_NORMS = "its EMA lacks {}: without the plugin, fairseq drops a pre-norm model's final norms from the average."
 
 
 def is_bookkeeping(name: str) -> bool:
@@ -81,12 +79,24 @@ class Checkpoint:
     companions: list[str] = field(default_factory=list)
     # Where a download keeps its dictionaries, if not beside the checkpoint.
     dictionary_folder: str | None = None
+    # Folders of a download whose dictionaries may be another model's.
+    other_folders: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         return read_settings(self.trainer_state)
+
+    def with_state(self, **entries: Any) -> Checkpoint:
+        """Return a copy with those entries of the trainer's state replaced."""
+        return dataclasses.replace(self, trainer_state={**self.trainer_state, **entries})
+
+    def with_settings(self, changes: Mapping[str, Any]) -> Checkpoint:
+        return self.with_state(**with_settings(self.trainer_state, dict(changes))) if changes else self
+
+    def with_record(self, **parts: Any) -> Checkpoint:
+        return dataclasses.replace(self, provenance=self.provenance and dataclasses.replace(self.provenance, **parts))
 
     @property
     def history(self) -> dict[str, Any]:
@@ -114,12 +124,6 @@ class Checkpoint:
     @property
     def criterion(self) -> Weights:
         return self.trainer_state.get("criterion") or {}
-
-    @property
-    def lost_from_ema(self) -> list[str]:
-        """The final norms that the model has and its average lacks. Unpatched fairseq drops them at once."""
-        average = self.ema.get("ema", self.weights)
-        return [name for name in self.weights if name.endswith("coder.layer_norm.weight") and name not in average]
 
     @property
     def updates(self) -> int:

@@ -2,60 +2,66 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ..checkpoint.value import Checkpoint, learned
-from ..engine.export.alignment import plan_beside, row_maps
-from ..engine.export.beside import Beside
-from ..engine.export.conversion import change_dtype, record
+from ..engine.export.conversion import finished, plan_beside, row_maps
+from ..engine.export.fairseq_files import fairseq_output
 from ..engine.export.job import Job
-from ..engine.export.output import Output
-from ..engine.export.stored_settings import repair_settings
 from ..engine.plan.make import Plan
 from ..errors import UpgradeError
 from ..formats.fairseq_file.shards import Disk
 from ..formats.parts.find import whole_name
 from ..report import few, fold
-from ..sources.downloads import unpacked
+from ..sources.location import unpacked
 from ..sources.opening import read_checkpoint
 from ..storage.inputs import digest_of
 from ..tensors.derived import mean
 from ..tensors.dtypes import is_float
 from ..tensors.lazy import Weights
 from ..vocabulary.row_map import RowMap
-from .upgrade import destination_for, inputs_of, one_file
+from .arguments import add_inputs, add_output, count
+from .printing import write
 
+EXAMPLES = ("average a.pt b.pt -o mean.pt", "average checkpoints --last 5 -o mean.pt")
 _SAVE = re.compile(r"checkpoint(\d+|_\d+_\d+|_last)\.pt")
 
 
-def _last_saves(folder: str, count: int) -> list[Checkpoint]:
-    """By update count. One save often has several names."""
+def add_arguments(parser: argparse.ArgumentParser, name: str) -> None:
+    add_inputs(parser, "+", ("from_dict", "from_langs", "report"))
+    add_output(parser, "OUT")
+    parser.add_argument("--last", type=count, metavar="N", help="the N latest saves in the folder CKPT")
+
+
+def _last_saves(folder: str, number: int) -> list[Checkpoint]:
+    """Return the saves with the highest update counts. One save often has several names."""
     if not os.path.isdir(place := unpacked(folder)[0]):
         raise UpgradeError("--last takes the folder that a run saved into.", path=folder)
     names = {whole_name(name) for name in Disk().names_in(place)}
     paths = [os.path.join(folder, name) for name in sorted(names) if _SAVE.fullmatch(name)]
     saves = {read_checkpoint(path).updates: path for path in reversed(paths)}
-    if len(saves) < count:
+    if len(saves) < number:
         raise UpgradeError(
-            f"it has {len(saves)} different saves, and --last asks for {count}. Ask for fewer.", path=folder
+            f"it has {len(saves)} different saves, and --last asks for {number}. Ask for fewer.", path=folder
         )
-    return [read_checkpoint(saves[updates]) for updates in sorted(saves)[-count:]]
-
-
-def inputs(paths: Sequence[str], last: int | None) -> list[Checkpoint]:
-    if last and len(paths) > 1:
-        raise UpgradeError("--last takes one folder. Leave it out to average the checkpoints that you name.")
-    return _last_saves(paths[0], last) if last else [read_checkpoint(path) for path in paths]
+    return [read_checkpoint(saves[updates]) for updates in sorted(saves)[-number:]]
 
 
 def _matched(plan: Plan, reference: Plan) -> Weights:
+    """Return the plan's weights in the reference's rows."""
     weights, wanted, maps = learned(plan.result.weights), learned(reference.result.weights), row_maps(plan, reference)
     other, problems = reference.result.path, []
+    if differing_settings := plan.model.differences(reference.model):
+        told = "; ".join(
+            f"its {key} is {ours}, and {theirs} there" for key, (ours, theirs) in differing_settings.items()
+        )
+        fix = plan.model.options.setting({key: theirs for key, (_, theirs) in differing_settings.items()})
+        problems.append(f"it computes otherwise than {other}: {told}. Average checkpoints of one model, or pass {fix}")
     if lacking := [name for name in wanted if name not in weights]:
         problems.append(f"it lacks {fold(lacking)}, which {other} has.")
     if extra := [name for name in weights if name not in wanted]:
@@ -83,58 +89,57 @@ def _matched(plan: Plan, reference: Plan) -> Weights:
     return weights
 
 
-def _average_attached(plan: Plan, plans: Sequence[Plan]) -> None:
-    """Mappings of tensors among the weights, such as a teacher's."""
+def _attached_means(plan: Plan, plans: Sequence[Plan]) -> dict[str, Any]:
+    """Return the mappings of tensors among the weights, such as a teacher's, averaged."""
     result, attached = plan.result, [each.result.attached_tensors for each in plans]
 
     def averaged(name: str, own: Any) -> Any:
         parts = [each[name] for each in attached if name in each and each[name].shape == own.shape]
         return mean(parts) if len(parts) == len(plans) and is_float(own.dtype) else None
 
-    means = {name: averaged(name, tensor) for name, tensor in result.attached_tensors.items()}
+    means, found = {name: averaged(name, t) for name, t in result.attached_tensors.items()}, dict(result.attachments)
     for key, held in result.attachments.items():
         if isinstance(held, dict) and held and all(means.get(f"{key}/{name}") for name in held):
-            result.attachments[key] = {name: means[f"{key}/{name}"] for name in held}
+            found[key] = {name: means[f"{key}/{name}"] for name in held}
         else:
             plan.report.warnings.append(f"{key} can't be averaged, and is that of {result.path}.")
+    return found
 
 
-def average(sources: Sequence[Checkpoint], output: str, job: Job) -> Output:
-    plans = [plan_beside(source, job.options) for source in sources]
+def _mean_of(plan: Plan, plans: Sequence[Plan]) -> Checkpoint:
+    inputs = [_matched(other, plan) for other in plans]
+    made: dict[tuple[object, ...], str] = {}
+    weights, ties = dict(plan.result.weights), {}
+    for name in learned(weights):
+        parts = tuple(each[name] for each in inputs)
+        if (first := made.setdefault(parts, name)) != name:
+            weights[name], ties[name] = weights[first], first
+        elif is_float(parts[0].dtype):  # counters keep the latest value
+            weights[name] = mean(parts)
+    attachments = _attached_means(plan, plans)
+    return dataclasses.replace(plan.result, weights=weights, ties=ties, attachments=attachments, layout=None)
+
+
+def run(arguments: argparse.Namespace, job: Job) -> int:
+    paths = arguments.checkpoints
+    if arguments.last and len(paths) > 1:
+        raise UpgradeError("--last takes one folder. Leave it out to average the checkpoints that you name.")
+    sources = _last_saves(paths[0], arguments.last) if arguments.last else list(map(read_checkpoint, paths))
+    plans = list(map(plan_beside, job.identify(*sources)))
 
     def rank(plan: Plan) -> tuple[int, int, int]:
         return len(plan.vocabularies), sum(v.words is not None for v in plan.vocabularies.values()), plan.result.updates
 
     plan = max(plans, key=rank)
-    inputs = [_matched(other, plan) for other in plans]
-    result, report = plan.result, plan.report
-    made: dict[tuple[object, ...], str] = {}
-    result.ties = {}
-    for name in learned(result.weights):
-        parts = tuple(weights[name] for weights in inputs)
-        if (first := made.setdefault(parts, name)) != name:
-            result.weights[name], result.ties[name] = result.weights[first], first
-        elif is_float(parts[0].dtype):  # counters keep the latest value
-            result.weights[name] = mean(parts)
-    result.layout, uncast = None, result.weights
-    if job.dtype:
-        change_dtype(plan, job.dtype)
-    _average_attached(plan, plans)
-    if repaired := repair_settings(plan, job, changes_rows=False):
-        report.notes.append(f"Stored settings that were changed: {', '.join(repaired)}.")
-    record(plan, True, [job.dtype, *(file.fingerprint for source in sources for file in source.files)], uncast)
+    fingerprints = [file.fingerprint for source in sources for file in source.files]
+    plan = finished(plan.with_result(_mean_of(plan, plans)), job.dtype, checked=True, salt=fingerprints)
+    report = plan.report
     report.action = "average"
     report.notes.append(f"The mean of {', '.join(f'{source.path} (update {source.updates})' for source in sources)}.")
+    report.notes.append(f"Settings and trainer state are those of {plan.result.path}. The others' were dropped.")
     report.warnings += [w for other in plans for w in other.report.warnings if w not in report.warnings]
     if len({digest_of(source.files) for source in sources}) == 1:
         report.warnings.append("There is only one checkpoint here, so the mean is that checkpoint.")
-    report.notes.append(f"Settings and trainer state are those of {result.path}. The others' were dropped.")
-    report.reset += ["EMA weights"] * any(source.ema for source in sources)
-    report.reset += ["optimizer state"] * any(source.optimizer is not None for source in sources)
-    beside = Beside(Path(output).parent)
-    if job.plain:
-        beside.add_data(plan)
-        beside.tell(plan)
-    parts_to_write, nbytes = one_file(plan, dataclasses.replace(job, weights_only=True), os.path.basename(output))
-    destination = destination_for(output, job, inputs_of(sources, plans, job), beside)
-    return Output(destination, report, sources, [*parts_to_write, *beside.parts], nbytes)
+    report.reset += ["EMA weights"] if any(source.ema for source in sources) else []
+    report.reset += ["optimizer state"] if any(source.optimizer is not None for source in sources) else []
+    return write(fairseq_output([plan, *plans], job), arguments, job)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,18 +11,40 @@ from typing import Any
 from ..catalog.duplicates import copied_from
 from ..checkpoint.objects import number
 from ..checkpoint.value import CRITERION_PREFIX, Checkpoint, OptimizerState, learned
-from ..engine.export.alignment import plan_beside, row_maps
+from ..engine.export.conversion import plan_beside, row_maps
 from ..engine.export.job import Job
 from ..engine.plan.make import Plan
+from ..errors import printable
 from ..report import few, fold
 from ..sources.opening import read_checkpoint
+from ..storage.inputs import regions_of
 from ..tensors.arrays import largest_difference
 from ..tensors.lazy import LazyTensor, Weights
 from ..vocabulary.row_map import RowMap
+from .arguments import add_inputs, add_weights_only
+from .main import FOUND
+from .printing import say, table
+from .verify import tensors_of
+
+EXAMPLES = ("diff model.pt upgraded.pt",)
+_MOST_ROWS = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser, name: str) -> None:
+    add_inputs(parser, 2, ("from_dict", "from_langs"))
+    add_weights_only(parser)
+
+
+def _differing(title: str, found: Mapping[str, float | str], column: str = "largest difference") -> list[str]:
+    ordered = sorted(found.items(), key=lambda item: -item[1] if isinstance(item[1], float) else -math.inf)
+    rows = [(name, f"{gap:.3g}" if isinstance(gap, float) else gap) for name, gap in ordered[:_MOST_ROWS]]
+    rows += [(f"and {len(found) - _MOST_ROWS} more", "")] if len(found) > _MOST_ROWS else []
+    return [table(rows, (f"{title} ({len(found)} differ)", column))] if found else []
 
 
 @dataclass
 class Differences:
+    settings: dict[str, str]
     # A name with its largest difference, or with what else differs.
     parameters: dict[str, float | str] = field(default_factory=dict)
     # Parameters and symbols that only one has.
@@ -29,11 +53,16 @@ class Differences:
     notes: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.parameters or self.unmatched or self.state)
+        return bool(self.settings or self.parameters or self.unmatched or self.state)
+
+    def __str__(self) -> str:
+        blocks = [*_differing("parameter", self.parameters), *map(printable, self.unmatched)]
+        blocks += [*_differing("setting", self.settings, "values"), *_differing("optimizer state", self.state)]
+        return "\n\n".join([*(blocks or ["no difference"]), *self.notes])
 
 
 def _compare(first: Any, second: Any, rows: RowMap | None = None) -> float | str:
-    """Zero where they are the same."""
+    """Return the largest difference, or what else differs. Zero if the two are the same."""
     if not (isinstance(first, LazyTensor) and isinstance(second, LazyTensor)):
         first, second = (list(v) if isinstance(v, tuple) else v for v in (number(first), number(second)))
         shown = ["a tensor" if isinstance(value, LazyTensor) else value for value in (first, second)]
@@ -88,10 +117,9 @@ def _parameters(checkpoint: Checkpoint) -> Weights:
     return {**learned(checkpoint.weights), **checkpoint.attached_tensors, **criterion}
 
 
-def diff(first_path: str, second_path: str, job: Job) -> Differences:
-    sources = [read_checkpoint(path) for path in (first_path, second_path)]
-    first, second = (plan_beside(source, job.options, not job.weights_only) for source in sources)
-    found, maps = Differences(), row_maps(second, first)
+def diff(first: Plan, second: Plan) -> Differences:
+    found = Differences({key: f"{a} and {b}" for key, (a, b) in first.model.differences(second.model).items()})
+    maps = row_maps(second, first)
     left, right = _parameters(first.result), _parameters(second.result)
     compared: dict[tuple[LazyTensor, LazyTensor], float | str] = {}
     for name in filter(right.__contains__, left):
@@ -104,7 +132,7 @@ def diff(first_path: str, second_path: str, job: Job) -> Differences:
             found.unmatched.append(f"only in the {which}: {fold(only, 20)}")
     for rows in {id(rows): rows for rows in maps.values()}.values():
         for which, only in (("first", list(rows.added.values())), ("second", rows.dropped)):
-            found.unmatched += [f"symbols only in the {which}: {few(only, 20)}"] * bool(only)
+            found.unmatched += [f"symbols only in the {which}: {few(only, 20)}"] if only else []
         if not (rows.is_identity or rows.added or rows.dropped):
             found.notes.append("The same symbols stand in another order. Rows were compared by symbol.")
     if bool(first.vocabularies) != bool(second.vocabularies):
@@ -118,4 +146,13 @@ def diff(first_path: str, second_path: str, job: Job) -> Differences:
             common = (name for name in left if name in one and name in other)
             states += [(f"{name}: {key}", _compare(one[name], other[name], maps.get(name))) for name in common]
     found.state = {name: difference for name, difference in states if difference}
+    for region in regions_of(tensor for plan in (first, second) for tensor in tensors_of(plan.result).values()):
+        region.verify()  # damage is no difference between the models
     return found
+
+
+def run(arguments: argparse.Namespace, job: Job) -> int:
+    models = job.identify(*map(read_checkpoint, arguments.checkpoints))
+    found = diff(*(plan_beside(model, not job.weights_only) for model in models))
+    say(str(found))
+    return FOUND if found else 0

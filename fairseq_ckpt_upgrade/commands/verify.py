@@ -2,24 +2,37 @@
 
 from __future__ import annotations
 
+import argparse
 import functools
 
+from ..catalog.conventions import LOST_NORMS, lost_from_ema
 from ..catalog.evaluated import unsafe_settings
 from ..catalog.structure import Structure
 from ..checkpoint.objects import map_tensors
 from ..checkpoint.ties import same_values
-from ..checkpoint.value import LOST_NORMS, Checkpoint, OptimizerState, is_bookkeeping
-from ..errors import UpgradeError
+from ..checkpoint.value import Checkpoint, OptimizerState, is_bookkeeping
+from ..engine.export.job import Job
+from ..engine.model.changes import check_keys, with_changes
+from ..errors import UpgradeError, printable
 from ..report import few, fold
+from ..sources.opening import read_checkpoint
 from ..storage.atomic import Advance
 from ..tensors.arrays import is_finite
 from ..tensors.dtypes import is_float
 from ..tensors.lazy import LazyTensor, Weights
 from ..tensors.threads import blocks, in_shares
+from .arguments import add_inputs
+from .printing import progress, say
+
+EXAMPLES = ("verify model.pt",)
+
+
+def add_arguments(parser: argparse.ArgumentParser, name: str) -> None:
+    add_inputs(parser, options=())
 
 
 def tensors_of(checkpoint: Checkpoint) -> Weights:
-    """Each distinct tensor, under a name to report it by."""
+    """Return each distinct tensor, under a name to report it by."""
     tensors = {**checkpoint.weights, **checkpoint.attached_tensors}
     for key, weights in {**checkpoint.ema, "criterion": checkpoint.criterion}.items():
         tensors.update({f"{name} ({key})": tensor for name, tensor in weights.items() if not is_bookkeeping(name)})
@@ -52,7 +65,7 @@ def _reads_finite(tensor: LazyTensor, advance: Advance, start: int, stop: int) -
 
 
 def verify(checkpoint: Checkpoint, advance: Advance) -> list[str]:
-    """What was checked. Raises UpgradeError with all that is wrong."""
+    """Return what was checked, or raise UpgradeError with all that is wrong."""
     tensors, problems, not_finite = tensors_of(checkpoint), [], []
     for name, tensor in tensors.items():
         finite = all(in_shares(functools.partial(_reads_finite, tensor, advance), tensor))
@@ -63,7 +76,7 @@ def verify(checkpoint: Checkpoint, advance: Advance) -> list[str]:
             region.verify()
         except UpgradeError as error:
             problems.append(error.problems[0] if error.path == checkpoint.path else str(error))
-    if lost := checkpoint.lost_from_ema:
+    if lost := lost_from_ema(checkpoint):
         problems.append(f"{LOST_NORMS.format(few(lost))} The model is whole: `upgrade --weights-only` writes it alone.")
     if not_finite:
         problems.append(f"there are NaN or infinite values in {fold(not_finite)}. Use an earlier save.")
@@ -77,3 +90,12 @@ def verify(checkpoint: Checkpoint, advance: Advance) -> list[str]:
         *([f"all {checkpoint.shard_count} shards are there, and of one save"] if checkpoint.shard_count else []),
         *checkpoint.warnings,
     ]
+
+
+def run(arguments: argparse.Namespace, job: Job) -> int:
+    check_keys(job.options, [checkpoint := read_checkpoint(arguments.checkpoints[0])])
+    checkpoint = with_changes(checkpoint, job.options, job.options.pairs("set"))
+    with progress(sum(tensor.nbytes for tensor in tensors_of(checkpoint).values())) as advance:
+        checked = verify(checkpoint, advance)
+    say("\n  ".join(map(printable, [f"{checkpoint.path} is sound", *checked])))
+    return 0

@@ -5,71 +5,49 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import inspect
 import os
 import random
+import threading
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Callable
 
 import numpy as np
 import torch
-from fairseq import checkpoint_utils, models, tasks
+from fairseq import checkpoint_utils
 
 from ..catalog.conventions import DRAWS_WHEN_DECODING
-from ..catalog.evaluated import is_safe, unsafe_settings, with_harmless_paths
 from ..catalog.renamed import renamed_settings
 from ..catalog.rules.legacy import Context, keep_final_norm
-from ..checkpoint.as_loaded import as_loaded
 from ..checkpoint.settings import read_settings, with_settings
 from ..checkpoint.value import Checkpoint
 from ..engine.live.load_into import load_weights
 from ..engine.live.unfilled import Unfilled, ValuesNeeded, is_known_code, is_unseeded
-from ..engine.model.repairs import Repair
-from ..engine.model.stale_keys import without_stale_keys
+from ..engine.model.accounting import account
+from ..engine.model.changes import check_keys
+from ..engine.model.repairs import BOTH
 from ..errors import UpgradeError
 from ..formats.fairseq_file.reader import tensors_in
 from ..formats.fairseq_file.writer import single_file
 from ..formats.torch_file.reader import read_torch_file
 from ..options import Options
-from ..sources.opening import exists, is_torch_file, read_checkpoint
+from ..sources.location import exists
+from ..sources.opening import is_torch_file, read_checkpoint
 from ..storage.inputs import close_all
+from .building import Opened, build, buildable, for_fairseq
 from .compat.patching import Patch, StandIn, holding, one_at_a_time, wrap
 from .given_state import checkpoint_of_state
-from .joined import pad_dictionaries, tokenizer_as_data
+from .installed import Installed, model_class
 from .options import decodes_in_a_pipeline, decoding_options, only_searches, settings_of
 from .remote import local_path
-from .stored_settings import blaming_settings, complete_task_settings, installed_fields, predated_switches, repaired
 from .training import forget_layers_to_keep
 
 # A model may load another while it is built, and then go on drawing its own values.
 _inside_a_load = ContextVar("inside_a_load", default=False)
 
 
-@dataclasses.dataclass
-class _Opened(os.PathLike):
-    """Given to `load_checkpoint_to_cpu` in place of a path, to have only its settings converted."""
-
-    state: dict[str, Any]
-
-    def __fspath__(self) -> str:
-        return os.devnull
-
-
-@one_at_a_time()
-def for_fairseq(content: dict[str, Any], overrides: Mapping[str, Any] | None, path: str) -> dict[str, Any]:
-    """Return stored values as real objects. A stored value that the caller overrides never reaches fairseq."""
-    content = with_harmless_paths(content)
-    stored = read_settings(content)
-    content = with_settings(content, {key: None for key in overrides or () if not is_safe(key, stored.get(key))})
-    if problems := unsafe_settings(content):
-        raise UpgradeError(*problems, path=path)
-    state: dict[str, Any] = as_loaded(content)
-    return state
-
-
 def read_whole(path: str, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """What `torch.load` would give, without running the file's code."""
+    """Return what `torch.load` would give, without running the file's code."""
     path = local_path(path)
     if is_torch_file(path):
         source = read_torch_file(path)
@@ -83,7 +61,7 @@ def read_whole(path: str, overrides: Mapping[str, Any] | None = None) -> dict[st
     if isinstance(model := content.get("model"), dict):  # or the program's `load_state_dict` drops 0.6's final norm
         for _, kept in list(keep_final_norm(tensors_in(model), Context({}))):
             model.update(kept)
-    state = for_fairseq(without_stale_keys(content, installed_fields, ["task"])[0], overrides, path)
+    state = for_fairseq(account(content, None, Installed(), BOTH)[0], overrides, path)
     for file in files:
         file.verify()
     close_all()
@@ -91,75 +69,35 @@ def read_whole(path: str, overrides: Mapping[str, Any] | None = None) -> dict[st
 
 
 def lenient(options: Options) -> Options:
-    """What `strict=False` means."""
+    """Return the options that `strict=False` stands for."""
     return dataclasses.replace(options, allow_new=("*",), allow_unused=("*",))
 
 
-def configuration(repair: Repair, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """What `load_checkpoint_to_cpu` gives for the repaired file, without its weights."""
-    checkpoint = repair.checkpoint
-    envelope = with_settings({**checkpoint.trainer_state, "criterion": None}, predated_switches(checkpoint))
-    opened = _Opened(for_fairseq(envelope, overrides, checkpoint.path))
-    state: dict[str, Any] = checkpoint_utils.load_checkpoint_to_cpu(opened, overrides)
-    return state
-
-
-def repaired_for_building(checkpoint: Checkpoint, overrides: Mapping[str, Any], with_task: bool) -> Repair:
-    if not checkpoint.settings:
-        problem = "it stores no settings to build a model from. Run `upgrade` with the training command."
-        raise UpgradeError(problem, path=checkpoint.path)
-    repair = repaired(checkpoint, overrides, with_task)
-    checkpoint.notes += repair.notes(checkpoint.settings)
-    return repair
-
-
-def _build(
-    checkpoint: Checkpoint, overrides: dict[str, Any], task: Any, unfilled: Unfilled | None
-) -> tuple[Any, Any, Any, Unfilled | None]:
-    repair = repaired_for_building(checkpoint, overrides, with_task=task is None)
-    with blaming_settings(repair):
-        state = configuration(repair, overrides)
-        cfg = state["cfg"]
-        if task is None:
-            complete_task_settings(cfg)
-            # Where fairseq's own loader says so, a task ignores the stored keys that it lacks.
-            knows = "from_checkpoint" in inspect.unwrap(tasks.setup_task).__code__.co_consts
-            task = tasks.setup_task(cfg.task, **({"from_checkpoint": True} if knows else {}))
-        if state.get("task_state"):
-            task.load_state_dict(state["task_state"])
-        pad_dictionaries(task, checkpoint)
-        known = {"from_checkpoint": True} if "from_checkpoint" in inspect.getfullargspec(task.build_model).args else {}
-        if unfilled and not _is_fairseqs_own(task, cfg):
-            unfilled = None
-        with unfilled or contextlib.nullcontext():
-            model = task.build_model(cfg.model, **known)
-            model.set_num_updates(checkpoint.updates)
-    return model, cfg, task, unfilled
-
-
 def _is_fairseqs_own(task: Any, cfg: Any) -> bool:
-    name = getattr(cfg.model, "arch", None) or cfg.model._name
-    kind = models.ARCH_MODEL_REGISTRY.get(name) or models.MODEL_REGISTRY.get(name)
+    kind = model_class(getattr(cfg.model, "arch", None) or cfg.model._name)
     return all(is_known_code(getattr(each, "__module__", "")) for each in (type(task), kind))
 
 
 def _load(
     opened: Sequence[Callable[[], Checkpoint]], given: Mapping[str, Any], task: Any, options: Options, quickly: bool
 ) -> tuple[Any, ...]:
-    loaded, cfg, skipped = [], None, False
-    for read in opened:
-        checkpoint = read()
-        draws = only_searches() and any(map(DRAWS_WHEN_DECODING.fullmatch, checkpoint.weights))
-        with tokenizer_as_data(checkpoint, given) as overrides:
-            model, cfg, task, unfilled = _build(
-                checkpoint, overrides, task, Unfilled() if quickly and not draws else None
-            )
-        if skipped and not unfilled:  # this model drew from a generator that the one before had left behind
+    loaded, cfg = [], None
+    modes: list[Unfilled | None] = []
+
+    def unfilled(task: Any, cfg: Any) -> Unfilled | None:
+        draws = only_searches() and any(map(DRAWS_WHEN_DECODING.fullmatch, model.weights))
+        modes.append(Unfilled() if quickly and not draws and _is_fairseqs_own(task, cfg) else None)
+        if any(modes) and modes[-1] is None:  # it would draw from a generator that an earlier model has left behind
             raise ValuesNeeded
-        skipped |= bool(unfilled)
-        load_weights(model, checkpoint, options, "decode", settings_of(cfg), task, unfilled)
+        return modes[-1]
+
+    for read in opened:
+        check_keys(options, [checkpoint := read()])
+        model = buildable(checkpoint, options, given, with_task=task is None)
+        built, cfg, task = build(model, given, task, unfilled)
+        load_weights(built, model, "decode", settings_of(cfg), task, modes[-1])
         forget_layers_to_keep(cfg.model)
-        loaded.append(model)
+        loaded.append(built)
     return loaded, cfg, task
 
 
@@ -174,9 +112,10 @@ def _load_soonest(
             of_torch, of_numpy, of_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
             with contextlib.suppress(ValuesNeeded):
                 return _load(opened, given, task, options, quickly=True)
-            torch.set_rng_state(of_torch)
-            np.random.set_state(of_numpy)
-            random.setstate(of_python)
+            if only_searches() or threading.active_count() == 1:  # another thread would draw its numbers twice
+                torch.set_rng_state(of_torch)
+                np.random.set_state(of_numpy)
+                random.setstate(of_python)
         return _load(opened, given, task, options, quickly=False)
 
 
@@ -185,7 +124,7 @@ def _load_through_engine() -> None:
 
     @wrap(checkpoint_utils, "load_checkpoint_to_cpu", ["path", "arg_overrides"], everywhere=True)
     def load_to_cpu(original: Any, path: Any, arg_overrides: Any = None, *arguments: Any, **keywords: Any) -> Any:
-        state = path.state if isinstance(path, _Opened) else read_whole(os.fspath(path), arg_overrides)
+        state = path.state if isinstance(path, Opened) else read_whole(os.fspath(path), arg_overrides)
         with one_at_a_time(), torch_there.changed(load=lambda *_, **__: state):
             return original(os.devnull, arg_overrides, *arguments, **keywords)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import fnmatch
 import functools
 import importlib
@@ -13,17 +14,18 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from ..catalog.families.wav2vec import IN_ENCODER
-from ..catalog.structure import Structure
 from ..checkpoint.value import Checkpoint
 from ..engine.live.load_into import load_weights
 from ..engine.live.model import LiveModel
+from ..engine.model.model import Model
 from ..engine.model.nested import nested_in, pretrained_part
 from ..errors import UpgradeError
 from ..formats.fairseq_file.shards import Disk
 from ..options import Options
-from ..sources.opening import exists, read_checkpoint
+from ..sources.location import exists
+from ..sources.opening import read_checkpoint
+from .building import buildable, configuration
 from .compat.patching import Patch, StandIn, wrap
-from .decoding import configuration, repaired_for_building
 from .options import training_options
 from .remote import local_path
 from .resuming import choose
@@ -67,14 +69,15 @@ def _pretrained(cfg: Any) -> tuple[Checkpoint, bool]:
     return pretrained_part(start), False
 
 
-def _load(model: nn.Module, pretrained: Checkpoint, cfg: Any) -> None:
+def _load(model: nn.Module, source: Model, given: Options) -> None:
     """What only pretraining needs has been taken out of `model`, and is reported as unused."""
-    own, given = LiveModel(model).tensors, training_options(_run_of(cfg))
+    own, pretrained = LiveModel(model).tensors, source.checkpoint
     removed = [f"{name}.*" for name, child in model._modules.items() if child is None]
     names = [*pretrained.weights, *pretrained.attachments]
     unused = [glob for glob in (*removed, *pretrained.attachments, *given.allow_unused) if fnmatch.filter(names, glob)]
     new = [glob for glob in given.allow_new if fnmatch.filter(own, glob)]
-    load_weights(model, pretrained, Options(allow_new=tuple(new), allow_unused=tuple(unused)), "load", {})
+    options = Options(allow_new=tuple(new), allow_unused=tuple(unused), door=given.door)
+    load_weights(model, dataclasses.replace(source, options=options), "load", {})
 
 
 def _patch_encoder(module_name: str, class_name: str) -> None:
@@ -99,18 +102,19 @@ def _patch_encoder(module_name: str, class_name: str) -> None:
                 "it was finetuned from.",
                 path=pretrained.path,
             )
-        repair = repaired_for_building(pretrained, {}, with_task=True)
-        if has_weights and Structure(pretrained.weights).main is None:  # fairseq may rename its tensors
+        given = training_options(_run_of(cfg))
+        source = buildable(pretrained, Options(set=given.set, door=given.door), {}, with_task=True)
+        if has_weights and source.structure.main is None:  # fairseq may rename its tensors
             return original(self, cfg, *arguments, **keywords)
 
         def settings_only(path: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-            return {**configuration(repair, overrides), "model": _LEFT_TO_US}
+            return {**configuration(source, overrides), "model": _LEFT_TO_US}
 
         with loaders.changed(load_checkpoint_to_cpu=settings_only):
             original(self, cfg, *arguments, **keywords)
         inner = getattr(self, IN_ENCODER.prefix.rstrip("."))
         if has_weights and not any(parameter.is_meta for parameter in inner.parameters()):
-            _load(inner, pretrained, cfg)
+            _load(inner, source, given)
 
 
 PATCHES = tuple(

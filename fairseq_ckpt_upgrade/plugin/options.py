@@ -5,9 +5,10 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+import traceback
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Callable
 
 import torch
@@ -20,7 +21,16 @@ from omegaconf import OmegaConf, open_dict
 
 from ..checkpoint.settings import read_settings
 from ..errors import UpgradeError
-from ..options import Options, add_arguments, given_in
+from ..options import (
+    DECODING_COMMAND,
+    FROM_PRETRAINED,
+    HYDRA_COMMAND,
+    LOADER,
+    TRAINING_COMMAND,
+    Options,
+    add_options,
+    given_in,
+)
 from .compat import cpu
 from .compat.patching import Patch, holding, one_at_a_time, wrap
 
@@ -29,7 +39,8 @@ _DECODING_COMMANDS = tuple(os.path.join("fairseq_cli", name) for name in ("gener
 # The options and flags of the command that was parsed last. Decoding gets no configuration that could carry them.
 _command_options: dict[str, Any] = {}
 _command_flags: dict[str, Any] = {}
-_searches = ContextVar("searches", default=False)
+_in_from_pretrained = ContextVar("in_from_pretrained", default=False)
+_UNDER_HYDRA = "under hydra"
 
 
 def plain(cfg: Any) -> Any:
@@ -45,11 +56,12 @@ def _configured(cfg: Any) -> dict[str, Any]:
 
 
 def training_options(cfg: Any) -> Options:
-    return Options.of(_configured(cfg))
+    return Options.of(_configured(cfg), HYDRA_COMMAND if _command_flags.get(_UNDER_HYDRA) else TRAINING_COMMAND)
 
 
 def decoding_options(overrides: Mapping[str, Any] | None) -> Options:
-    return Options.of({**_command_options, **given_in(overrides or {})})
+    door = FROM_PRETRAINED if _in_from_pretrained.get() else DECODING_COMMAND if "path" in _command_flags else LOADER
+    return Options.of({**_command_options, **given_in(overrides or {})}, door)
 
 
 def decodes_in_a_pipeline(overrides: Mapping[str, Any] | None) -> bool:
@@ -58,7 +70,11 @@ def decodes_in_a_pipeline(overrides: Mapping[str, Any] | None) -> bool:
 
 def only_searches() -> bool:
     """True inside fairseq's own decoding commands, unless they sample. Nothing there draws from torch's generator."""
-    return _searches.get()
+    for frame, _ in traceback.walk_stack(sys._getframe()):  # fairseq-generate calls its `main` past every patch
+        if frame.f_code.co_filename.endswith(_DECODING_COMMANDS) and frame.f_code.co_name in ("main", "_main"):
+            generation = frame.f_locals["cfg"].generation
+            return not (generation.sampling or generation.retain_dropout)
+    return False
 
 
 def _tell(error: UpgradeError) -> None:
@@ -70,15 +86,18 @@ class _Guarded:
     """A command's `main`. Sent to a spawned worker, it installs the plugin there."""
 
     main: Callable[..., Any]
+    # A spawned worker has parsed no command, and its refusals must still spell their fixes for this one.
+    flags: dict[str, Any] = field(
+        default_factory=lambda: {k: True for k in ("path", _UNDER_HYDRA) if k in _command_flags}
+    )
 
     def __call__(self, cfg: Any, **keywords: Any) -> Any:
         importlib.import_module(__name__.partition(".")[0]).install()
         cpu.note_configuration(cfg)
         _command_options.update(_configured(cfg))
-        decodes = getattr(getattr(self.main, "__code__", None), "co_filename", "").endswith(_DECODING_COMMANDS)
+        _command_flags.update({**self.flags, **_command_flags})
         try:
-            with holding(_searches, decodes and not (cfg.generation.sampling or cfg.generation.retain_dropout)):
-                result = self.main(cfg, **keywords)
+            result = self.main(cfg, **keywords)
         except UpgradeError as error:
             if not dist.is_initialized():
                 raise
@@ -109,10 +128,10 @@ def _end_quietly_on_refusal() -> None:
         sys.excepthook = hook
 
 
-def _add_options() -> None:
+def _take_our_options() -> None:
     @wrap(fairseq_options, "parse_args_and_arch", ["parser"], everywhere=True)
     def parse(original: Any, parser: Any, *arguments: Any, **keywords: Any) -> Any:
-        add_arguments(parser, "--upgrade-")
+        add_options(parser, "--upgrade-")
         _end_quietly_on_refusal()
         parsed = original(parser, *arguments, **keywords)
         _command_options.clear()
@@ -139,6 +158,7 @@ def _follow_hydra() -> None:
     def add_defaults(original: Any, cfg: Any) -> None:
         original(cfg)
         cpu.note_configuration(cfg)
+        _command_flags[_UNDER_HYDRA] = True
         # Otherwise hydra reports errors itself, and 1.0 fails at that on Python 3.10 and later.
         os.environ.setdefault("HYDRA_FULL_ERROR", "1")
         _end_quietly_on_refusal()
@@ -155,8 +175,16 @@ def _guard_workers() -> None:
             sys.exit(_REFUSED)
 
 
+def _note_from_pretrained() -> None:
+    @wrap(importlib.import_module("fairseq.hub_utils"), "from_pretrained", ["model_name_or_path"])
+    def from_pretrained(original: Any, *arguments: Any, **keywords: Any) -> Any:
+        with holding(_in_from_pretrained, True):
+            return original(*arguments, **keywords)
+
+
 PATCHES = (
-    Patch("our options", _add_options, required=True),
+    Patch("fixes as from_pretrained takes them", _note_from_pretrained),
+    Patch("our options", _take_our_options, required=True),
     Patch("--cpu under hydra", _follow_hydra),
     Patch("spawned workers", _guard_workers, required=True),
 )

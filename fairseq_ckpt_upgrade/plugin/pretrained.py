@@ -11,18 +11,19 @@ from fairseq import checkpoint_utils
 from fairseq.models import FairseqDecoder, FairseqEncoder
 from torch import nn
 
-from ..catalog.rules.index import apply_built_in
-from ..catalog.rules.legacy import Context
-from ..checkpoint.value import LOST_NORMS, Checkpoint
+from ..catalog.conventions import LOST_NORMS, lost_from_ema
+from ..checkpoint.value import Checkpoint
 from ..engine.live.load_into import load_weights
+from ..engine.model.identify import identify
 from ..errors import UpgradeError
 from ..formats.fairseq_file.writer import single_file
 from ..options import Options
 from ..report import few
-from ..sources.opening import exists, read_checkpoint
+from ..sources.location import exists
+from ..sources.opening import read_checkpoint
+from .building import for_fairseq
 from .compat.patching import Overlay, Patch, assign, wrap
-from .decoding import for_fairseq, lenient, read_whole
-from .options import decoding_options
+from .decoding import lenient, read_whole
 from .remote import local_path
 
 
@@ -32,11 +33,12 @@ def _load_components() -> None:
         if not isinstance(component, (FairseqEncoder, FairseqDecoder)):
             return original(component, checkpoint)
         stack = "encoder" if isinstance(component, FairseqEncoder) else "decoder"
-        opened = read_checkpoint(local_path(os.fspath(checkpoint)))
-        names = [*apply_built_in(opened.weights, Context(opened.settings))[0], *opened.attachments]
+        source = identify(read_checkpoint(local_path(os.fspath(checkpoint))), Options(), built=())
+        names = [*source.weights, *source.checkpoint.attachments]
         others = {name.partition(".")[0] + "*" for name in names if not name.startswith(stack)}
         options = Options(allow_unused=tuple(sorted(others)))
-        load_weights(nn.ModuleDict({stack: component}), opened, options if strict else lenient(options), "load", {})
+        source = dataclasses.replace(source, options=options if strict else lenient(options))
+        load_weights(nn.ModuleDict({stack: component}), source, "load", {})
         return component
 
 
@@ -44,7 +46,7 @@ def _ema_as_model(path: str) -> Checkpoint:
     checkpoint = read_checkpoint(local_path(os.fspath(path)))
     if "ema" not in checkpoint.ema:
         raise UpgradeError("it has no EMA weights. Name a checkpoint that was trained with --store-ema.", path=path)
-    if lost := checkpoint.lost_from_ema:
+    if lost := lost_from_ema(checkpoint):
         raise UpgradeError(f"{LOST_NORMS.format(few(lost))} Use the model's own weights.", path=path)
     weights = checkpoint.ema["ema"]
     ties = {alias: name for alias, name in checkpoint.ties.items() if alias in weights and name in weights}
@@ -71,7 +73,7 @@ def _load_averages() -> None:
         original(self, model, Overlay(config, ema_seed_model=None), *arguments, **keywords)
         self.config = config
         if config.ema_seed_model is not None:
-            load_weights(self.model, _ema_as_model(config.ema_seed_model), decoding_options(None), "load", {})
+            load_weights(self.model, identify(_ema_as_model(config.ema_seed_model), Options(), built=()), "load", {})
             if config.ema_fp32:
                 self.build_fp32_params()
 

@@ -12,7 +12,8 @@ from fairseq.trainer import Trainer
 from ..engine.live.transfer import Transfer
 from ..errors import UpgradeError
 from ..formats.fairseq_file.shards import Disk, ranks_among, set_name, shard_path
-from ..sources.opening import exists, read_checkpoint
+from ..sources.location import exists
+from ..sources.opening import read_checkpoint
 from .compat.patching import Overlay, Patch, wrap
 from .remote import local_path
 from .saving import is_staged

@@ -119,6 +119,14 @@ class Command:
             self._criterion = self._task.build_criterion(cfg.criterion)
         self.target = training_target(cfg, self._task, model, self._criterion, world_size)
         self.target.own_methods = MethodRunner(model, self.target, self.initial).run_methods
+        self.resets_optimizer = bool(cfg.checkpoint.reset_optimizer or cfg.checkpoint.finetune_from_model)
+        # As the trainer records and checks them.
+        known = optim.OPTIMIZER_REGISTRY.get(self.target.settings.get("optimizer"))
+        classes = {
+            "criterion_name": type(self._criterion).__name__,
+            "optimizer_name": optimizer_wrapper(cfg) or (known and known.__name__),
+        }
+        self.class_names = {key: name for key, name in classes.items() if name}
 
     def _build(self) -> nn.Module:
         if not is_fsdp(self._cfg):
@@ -146,20 +154,6 @@ class Command:
         """The plugin's options in the command."""
         given = plain(self._cfg).get("upgrade") or {}
         return {name: value for name, value in given.items() if not (own_save and name in FOR_PRETRAINED)}
-
-    @property
-    def resets_optimizer(self) -> bool:
-        return bool(self._cfg.checkpoint.reset_optimizer or self._cfg.checkpoint.finetune_from_model)
-
-    @property
-    def class_names(self) -> dict[str, str]:
-        """As the trainer records and checks them."""
-        known = optim.OPTIMIZER_REGISTRY.get(self.target.settings.get("optimizer"))
-        optimizer = optimizer_wrapper(self._cfg) or (known and known.__name__)
-        return {
-            "criterion_name": type(self._criterion).__name__,
-            **({"optimizer_name": optimizer} if optimizer else {}),
-        }
 
     def stored_settings(self) -> dict[str, Any]:
         """`cfg`, as this command's run would save it."""

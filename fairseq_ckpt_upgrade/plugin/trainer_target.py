@@ -66,7 +66,3 @@ def training_target(cfg: Any, task: Any, model: LiveModel, criterion: nn.Module,
         scaled=bool(getattr(cfg.optimizer, "fp16_adam_stats", False)),
     )
     return target
-
-
-def language_lists(target: Target) -> tuple[str, ...]:
-    return tuple(filter(None, [target.settings.get("lang_dict")]))

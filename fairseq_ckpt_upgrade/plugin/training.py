@@ -18,16 +18,18 @@ from ..engine.live.loading import Loading, logger
 from ..engine.live.model import LiveModel
 from ..engine.live.optimizer import as_read_by, restore
 from ..engine.live.slots import Copy, Slot
+from ..engine.model.changes import check_keys
+from ..engine.model.identify import identify
+from ..engine.model.model import Model
 from ..engine.plan.request import Request
 from ..errors import UpgradeError
 from ..formats.fairseq_file.optimizer_state import write_optimizer
-from ..options import Options
-from ..sources.opening import exists
+from ..sources.location import exists
 from . import saving
 from .compat.patching import Patch, wrap
 from .options import training_options
 from .remote import local_path
-from .trainer_target import cluster_of, job_of, language_lists, left_to_fairseq, training_target
+from .trainer_target import cluster_of, job_of, left_to_fairseq, training_target
 
 
 @dataclass
@@ -182,13 +184,15 @@ def _load(trainer: Any, choice: Choice, overrides: Any) -> dict[str, Any]:
     cfg, criterion = trainer.cfg, trainer.get_criterion()
     loading = Loading(LiveModel(trainer.get_model()), cluster_of(trainer))
 
-    def prepare(checkpoint: Checkpoint) -> tuple[Options, Request]:
+    def prepare(checkpoint: Checkpoint) -> tuple[Model, Request]:
         options = training_options(cfg)
         target = training_target(cfg, trainer.task, loading.model, criterion, trainer.data_parallel_world_size)
         own = choice.requeued or checkpoint.is_own_save({**target.settings, "save_dir": cfg.checkpoint.save_dir})
         action, resumes = "finetune" if choice.reset_optimizer else "resume", not choice.reset_optimizer
-        request = Request(action, target, resumes, cfg.ema.store_ema, own_save=own, target_lists=language_lists(target))
-        return options.for_own_save() if own else options, request
+        request = Request(action, target, resumes, cfg.ema.store_ema, own_save=own, target_lists=target.language_lists)
+        options = options.for_own_save() if own else options
+        check_keys(options, [checkpoint])
+        return identify(checkpoint, options, built=()), request
 
     loading.plan(choice.path, prepare)
     loading.report.warnings[:0] = choice.warnings

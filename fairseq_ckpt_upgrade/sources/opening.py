@@ -1,10 +1,11 @@
-"""Opens whatever a user names: finds its form, and reads it."""
+"""The forms of a checkpoint, and the one call that opens whatever a user names."""
 
 from __future__ import annotations
 
 import functools
 import os
 import re
+from typing import Callable
 
 from ..catalog.parts import NOT_IN_THIS_FAIRSEQ, has_experts
 from ..checkpoint.value import Checkpoint
@@ -13,23 +14,15 @@ from ..formats import json_record, safetensors_file
 from ..formats.dcp.reader import METADATA, indices_among, read_dcp
 from ..formats.fairseq_file.reader import read_single, todays_state
 from ..formats.fairseq_file.shards import Disk, is_shard, ranks_among, read_set
-from ..formats.parts.find import PART, is_a_set, kind_of, members_among
+from ..formats.parts.find import PART, kind_of
 from ..formats.parts.whole import completed
 from ..formats.transformers.jobs import CONFIG, WEIGHTS
 from ..storage.inputs import blaming
 from .archive_members import is_archive
-from .archives import split_at_archive
-from .downloads import checkpoints_in, dictionary_folder, the_only, unpacked
+from .folders import dictionary_folders
+from .location import locate
 
 _NUMBERED = re.compile(r"(.*)-\d+-of-\d+(\.safetensors|\.bin)", re.DOTALL)
-
-
-def exists(path: str, disk: Disk | None = None) -> bool:
-    names = (disk or Disk()).names_in(os.path.dirname(path))
-    if os.path.exists(path) or os.path.basename(path) in names:
-        return True
-    in_parts = is_a_set({kind_of(member) for member in members_among(path, names)})
-    return bool(ranks_among(path, names) or in_parts or split_at_archive(path))
 
 
 def _entry(path: str) -> str:
@@ -59,9 +52,8 @@ def _is_safetensors(entry: str) -> bool:
     return entry.endswith((".safetensors", ".safetensors.index.json"))
 
 
-def is_torch_file(path: str) -> bool:
-    other = _is_dcp(path) or _is_safetensors(path) or _is_transformers(path) or path.endswith(".json")
-    return os.path.isfile(path) and not other and not is_archive(path)
+def _is_weights(path: str) -> bool:
+    return _is_safetensors(path) or _is_transformers(path) or bool(_NUMBERED.fullmatch(path))
 
 
 def _read_weights(path: str, entry: str) -> Checkpoint:
@@ -75,12 +67,6 @@ def _read_weights(path: str, entry: str) -> Checkpoint:
         if _is_transformers(entry) and not (text and json_record.lists(text, checkpoint.weights)):
             return from_transformers(checkpoint, text, os.path.dirname(entry))
         return json_record.complete(checkpoint, text)
-
-
-def _is_one_checkpoint(names: list[str]) -> bool:
-    """A folder in a form that is a folder, whole or not."""
-    weights = any(name.endswith((".distcp", ".safetensors")) or (name in WEIGHTS and CONFIG in names) for name in names)
-    return weights or METADATA in names or safetensors_file.INDEX in names
 
 
 def _read_folder(folder: str, dcp: bool = True) -> Checkpoint:
@@ -117,16 +103,24 @@ def _read_dcp_of(path: str) -> Checkpoint:
     return checkpoint
 
 
+# Each form but torch's own files: whether a path is of it, and its reader. The first that claims a path reads it.
+_FORMS: tuple[tuple[Callable[[str], bool], Callable[[str], Checkpoint]], ...] = (
+    (os.path.isdir, _read_folder),
+    (lambda path: os.path.basename(path) == CONFIG, lambda path: _read_folder(os.path.dirname(path) or ".", dcp=False)),
+    (_is_dcp, _read_dcp_of),
+    (_is_weights, lambda path: _read_weights(path, _entry(path))),
+)
+
+
+def is_torch_file(path: str) -> bool:
+    return os.path.isfile(path) and not any(claims(path) for claims, _ in _FORMS) and not is_archive(path)
+
+
 def _read_one(path: str, disk: Disk) -> Checkpoint:
-    """A whole checkpoint, or one part of a model."""
-    if os.path.isdir(path):
-        return _read_folder(path)
-    if os.path.isfile(path) and os.path.basename(path) == CONFIG:
-        return _read_folder(os.path.dirname(path) or ".", dcp=False)
-    if os.path.isfile(path) and _is_dcp(path):
-        return _read_dcp_of(path)
-    if _is_safetensors(entry := _entry(path)) or _is_transformers(entry) or entry != path:
-        return _read_weights(path, entry)
+    """Read a whole checkpoint, or one part of a model."""
+    for claims, read in _FORMS if os.path.exists(path) else ():
+        if claims(path):
+            return read(path)
     names = disk.names_in(os.path.dirname(path))
     if os.path.basename(path) not in names and ranks_among(path, names):
         return read_set(path, disk)
@@ -138,34 +132,13 @@ def _read_one(path: str, disk: Disk) -> Checkpoint:
     return read_set(path, disk, source)
 
 
-def _in_folder(folder: str, named: str) -> str:
-    with blaming(named):
-        found = checkpoints_in(folder, _is_one_checkpoint)
-    if len(found) > 1 and folder in found:  # the folder's own name would not tell its form from the others
-        names = Disk().names_in(folder)
-        keys = [*indices_among(names)[:1], *(name for name in WEIGHTS if name in names)]
-        found = [*(os.path.join(folder, key) for key in keys[:1]), *(path for path in found if path != folder)]
-    return folder if not found and os.path.exists(os.path.join(folder, CONFIG)) else the_only(found, folder, named)
-
-
-def _parts_called(path: str, disk: Disk) -> list[str]:
-    """Where nothing else has that name."""
-    names = [] if os.path.exists(path) else disk.names_in(os.path.dirname(path))
-    return [] if os.path.basename(path) in names or ranks_among(path, names) else members_among(path, names)
-
-
 def read_checkpoint(path: str, disk: Disk | None = None, experts: bool = True) -> Checkpoint:
     """Open any form, reading no more tensor data than a few numbers and samples, and what parts must have in common.
 
     A caller that will fill a model takes no `experts`.
     """
     disk = disk or Disk()
-    local, archive = unpacked(path)
-    members = _parts_called(local, disk)
-    if archive and not (members or exists(local)):
-        inner = os.path.relpath(path, archive)
-        raise UpgradeError(f"it has no {inner}. Name the archive alone, to open or list its checkpoints.", path=archive)
-    found = _in_folder(local, path) if os.path.isdir(local) else members[0] if members else local
+    found, archive, download, members = locate(path, disk)
     named = _read_one(found, disk)
     if not experts and has_experts(named.weights):
         raise UpgradeError(NOT_IN_THIS_FAIRSEQ, path=path)
@@ -173,8 +146,8 @@ def read_checkpoint(path: str, disk: Disk | None = None, experts: bool = True) -
     is_a_part = has_experts(named.weights) or len(checkpoint.files) > len(named.files)
     if members and not is_a_part and (members[1:] or kind_of(found) != PART):
         raise UpgradeError(f"no such file, and {found} is a whole model, not a part of it. Check the path.", path=path)
-    if archive or os.path.isdir(path):
-        checkpoint.dictionary_folder = dictionary_folder(unpacked(archive or path)[0], found)
+    if download:
+        checkpoint.dictionary_folder, checkpoint.other_folders = dictionary_folders(download, found)
     if archive:
         checkpoint.companions.append(archive)
         checkpoint.notes.append(f"It was extracted from {archive}.")

@@ -43,7 +43,7 @@ def sync(path: str | Path) -> None:
 
 
 def _move(source: Path, place: Path, replace: bool = False) -> None:
-    place.parent.mkdir(exist_ok=True)
+    place.parent.mkdir(parents=True, exist_ok=True)
     (os.replace if replace else os.rename)(source, place)
 
 
@@ -78,7 +78,7 @@ class Destination:
     inputs: Collection[str] = ()
     # The new folder that holds the files, where they arrive as one.
     inside: str = ""
-    # The files that lie one folder deeper, by their paths from the others.
+    # The files that may lie in subfolders, by their paths from the others.
     nested: Collection[str] = ()
     # What was there, and has no successor.
     removed: list[str] = field(default_factory=list)
@@ -108,13 +108,14 @@ class Destination:
         return any(
             place in (folder, *folder.parents, Path(os.path.realpath(self.path)))
             or any(each.parent == folder and self.replaces(each.name) for each in (place, *place.parents))
+            or any(place in (folder / name, *(folder / name).parents) for name in self.nested)
             for place in (named, Path(os.path.realpath(path)))
         )
 
     def _entries(self, folder: Path) -> list[str]:
         """A subfolder counts only by our files in it, so that other people's stay."""
-        nested = () if self.inside else self.nested
-        tops = {os.path.dirname(name) for name in nested}
+        nested = [name for name in self.nested if "/" in name and not self.inside]
+        tops = {name.partition("/")[0] for name in nested}
         names = [name for name in os.listdir(folder) if name not in tops]
         return [*names, *(name for name in nested if os.path.lexists(folder / name))]
 
@@ -192,6 +193,9 @@ class Destination:
             _move(staging / "new" / name, self.folder / name, replace=True)
         sync(self.folder)
         (staging / "arriving").unlink(missing_ok=True)
+        for inner in (folder for name in self.removed for folder in list(Path(name).parents)[:-1]):
+            with contextlib.suppress(OSError):  # it goes only if it is empty now
+                (self.folder / inner).rmdir()
 
     def _roll_back(self, staging: Path) -> None:
         if (staging / "arriving").exists():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,7 +23,8 @@ from ..errors import UpgradeError
 from ..options import Options
 from ..report import few
 from ..tensors.lazy import Weights
-from .nearby_files import NEARBY, STORED, Surroundings, path_for, recorded_by_task
+from .data_folder import stored_folder
+from .surroundings import STORED, Surroundings, are_stand_ins, path_for, recorded_by_task
 from .text_files import parse_languages, read_dictionary, read_languages
 from .tokenizer_files import are_numbers, read_tokenizer, tokenizer_file
 
@@ -43,6 +46,7 @@ class _Words(NamedTuple):
     vocabulary: Vocabulary
     label: str
     path: str | None = None
+    place: str = ""
 
 
 class _Ending(NamedTuple):
@@ -53,11 +57,20 @@ class _Ending(NamedTuple):
     label: str
     # Whether it is about this very file, so that it counts even when nothing checks the row count.
     stands_alone: bool = True
+    # Whether it lists the languages, so that another such list must agree with it.
+    is_a_list: bool = True
 
 
 def _same_words(first: Vocabulary, second: Vocabulary) -> bool:
-    """As far as they are known. 0.6 had another name for `<s>`."""
+    """True unless both have known words, and those differ. 0.6 had another name for `<s>`."""
     return not (first.words and second.words) or first.words[len(SPECIALS) :] == second.words[len(SPECIALS) :]
+
+
+def _only_renames(new: Vocabulary, old: Vocabulary) -> bool:
+    """True if each of the new words is in its old row, or is no old word at all."""
+    rows = set(old.words or ())
+    pairs = list(zip(new.words or (), old.words or ()))[len(SPECIALS) :]
+    return new.word_count == old.word_count and all(word == was or word not in rows for word, was in pairs)
 
 
 @dataclass
@@ -72,10 +85,13 @@ class _Inquiry:
     target_lists: Collection[str] = ()
     # Otherwise a record that nothing contradicts is believed without reading the matrix that it seals.
     checked: bool = True
+    # Whether the user has named the target's dictionary as this file's, as in decoding.
+    decodes: bool = False
 
     def __post_init__(self) -> None:
         self.settings = self.checkpoint.settings
-        self.around = Surroundings(self.checkpoint, self.side, self.target_lists)
+        vouched = any(key.endswith(stored_folder(self.settings)[0]) for key, _ in self.options.pairs("set"))
+        self.around = Surroundings(self.checkpoint, self.side, self.target_lists, vouched)
         self.task = tasks.task_of(self.settings)
         self.published = recognise_published(self.settings, self.weights, self.rows)
         self.files: list[str] = []
@@ -109,12 +125,10 @@ class _Inquiry:
         if self._given_words:
             return [self._given_words]
         found = []
-        for path, label in self.around.dictionaries():
+        for path, place in self.around.dictionaries():
             try:
-                words = self._words_in(path, label)
-                # A nearby folder that has the new words may be the new run's own, which says nothing about the file.
-                if not (label.endswith(NEARBY) and self.target and _same_words(words.vocabulary, self.target)):
-                    found.append(words)
+                words = self._words_in(path, f"{path}, {place}")._replace(place=place)
+                found += [] if are_stand_ins(words.vocabulary.words or ()) else [words]
             except UpgradeError as error:
                 self.warnings.append(f"Not used as evidence: {error}")
         if not (found or (self.target and are_numbers(self.target.words))) and (
@@ -123,6 +137,29 @@ class _Inquiry:
             self.files.append(file)
             found.append(_Words(self._padded(Vocabulary.of_symbols(read_tokenizer(file))), f"{file}, its tokenizer"))
         return found
+
+    def _guess(self, word_count: int | None = None) -> _Words | None:
+        """Return a dictionary that nothing ties to the file, but that could explain its rows."""
+        for path in self.around.guesses():
+            with contextlib.suppress(UpgradeError):
+                words = self._words_in(path, path)
+                if words.vocabulary.word_count == word_count or (
+                    word_count is None and len(words.vocabulary) <= self.rows
+                ):
+                    return words
+        return None
+
+    def _naming(self, words: _Words) -> str:
+        """Return the option that names this dictionary. A model with two needs both."""
+        other = Surroundings(self.checkpoint, "target" if self.side == "source" else "source")
+        others = [path for path, place in other.dictionaries() if place == words.place] or other.guesses()
+        paths = {other.side: next(iter(others), words.path), self.side: words.path}
+        both = dict.fromkeys(str(paths[side]) for side in ("source", "target") if side in paths)
+        return self.options.spelled("from_dict", ",".join(both))
+
+    def _dictionary_wanted(self) -> str:
+        offer = f" If {guess.path} is that one, pass {self._naming(guess)}" if (guess := self._guess()) else ""
+        return f"Pass the dictionary that it was trained with: {self.options.spelled('from_dict', 'FILE')}.{offer}"
 
     def from_record(self) -> Evidence | None:
         recorded = self.checkpoint.provenance.vocabularies.get(self.side) if self.checkpoint.provenance else None
@@ -143,7 +180,10 @@ class _Inquiry:
         # fairseq's own dictionary for BART and RoBERTa lists GPT-2's numbers, where transformers has its pieces.
         if recorded.words is not None and not (given and self.checkpoint.form == "transformers"):
             if given and not _same_words(given.vocabulary, recorded):
-                raise self._contradiction("from_dict", f"{recorded.word_count} other words")
+                if not _only_renames(given.vocabulary, recorded):
+                    raise self._contradiction("from_dict", f"{recorded.word_count} other words")
+                renamed = dataclasses.replace(recorded, words=given.vocabulary.words)
+                return Evidence(renamed, [f"symbols recorded in the file, renamed by {given.label}"], [], given.path)
             return Evidence(recorded, ["symbols recorded in the file"], dictionary=given.path if given else None)
         label = "languages: recorded in the file"
         for words in self._dictionaries:
@@ -187,7 +227,7 @@ class _Inquiry:
         if wanted == recorded and not self._contested(recorded):  # as stock fairseq loads it
             return Evidence(recorded, ["symbols: assumed to be this run's, which the file records too"])
         # The stored settings are as old as the record, so a dictionary that they name doesn't confirm it.
-        self._dictionaries = [words for words in self._dictionaries if not words.label.endswith((STORED, NEARBY))]
+        self._dictionaries = [words for words in self._dictionaries if words.place != STORED]
         found = self.from_parts()
         known = found.vocabulary
         agreed = [recorded, *([wanted] if wanted and known.words else [])]
@@ -195,12 +235,12 @@ class _Inquiry:
         if not (options.from_dict or any(_same_words(words, other) for other in agreed)):
             raise UpgradeError(
                 f"{edited}, and {found.dictionary or 'the new dictionary'} has other words than the record. Pass the "
-                f"dictionary that its rows are in now: {options.flag('from_dict')} FILE."
+                f"dictionary that its rows are in now: {options.spelled('from_dict', 'FILE')}."
             )
         if not (options.from_langs or any(todays_codes(known.codes) == todays_codes(v.codes) for v in agreed)):
             raise UpgradeError(
                 f"{edited}, and its settings have other languages than the record. Pass those that its rows are in "
-                f"now: {options.flag('from_langs')} LIST."
+                f"now: {options.spelled('from_langs', 'LIST')}."
             )
         return found
 
@@ -241,7 +281,7 @@ class _Inquiry:
                 yield _Ending(self._languages_in(listing), tails, f"{listing}, the stored --lang-dict")
             elif task and not settings.get("lang_dict") and (paired := tasks.paired_languages(settings)):
                 label = "the stored --lang-pairs, sorted as that task does"
-                yield _Ending(tasks.with_blocks(paired, settings), tails, label, False)
+                yield _Ending(tasks.with_blocks(paired, settings), tails, label, False, False)
         if published and its_tail is not None:
             label = f"the family {published.name}, by its task or architecture, keys and rows"
             yield _Ending(published.languages, (its_tail,), label)
@@ -255,18 +295,40 @@ class _Inquiry:
         known = self.task if self.task and self.task.has_languages else self.published
         return tuple(((known and known.spelling) or "[{}]").format(code) for code in codes)
 
+    def _explanations(self, endings: Sequence[_Ending]) -> Iterator[tuple[_Ending, _Words, Vocabulary]]:
+        for ending, words in itertools.product(endings, self._dictionaries):
+            base = words.vocabulary
+            added = self._spelled([code for code in ending.codes if code not in base.codes])
+            for tail in ending.tails:
+                whole = self._padded(base.followed_by(added, tail))
+                if len(whole) == self.rows and (ending.codes or self._no_language_hides(base, tail)):
+                    yield ending, words, whole
+                    break
+
+    def _check_agreement(self, ending: _Ending, words: _Words, other_ending: _Ending, other: _Words) -> None:
+        if words.place != other.place and not _same_words(words.vocabulary, other.vocabulary):
+            raise UpgradeError(
+                f"two dictionaries fit its rows, and differ: {words.label}, and {other.label}. Name the one that it "
+                f"was trained with: {self._naming(words)} or {self._naming(other)}"
+            )
+        both_list = all(each.codes and each.is_a_list for each in (ending, other_ending))
+        if both_list and todays_codes(ending.codes) != todays_codes(other_ending.codes):
+            choices = (self.options.spelled("from_langs", ",".join(each.codes)) for each in (ending, other_ending))
+            raise UpgradeError(
+                f"two lists of languages fit its rows, and differ: {ending.label}, and {other_ending.label}. Name "
+                f"the one that it was trained with: {' or '.join(choices)}"
+            )
+
     def from_parts(self) -> Evidence:
         endings = list(self._endings())
-        for ending in endings:
-            for words in self._dictionaries:
-                base = words.vocabulary
-                added = self._spelled([code for code in ending.codes if code not in base.codes])
-                for tail in ending.tails:
-                    whole = self._padded(base.followed_by(added, tail))
-                    if len(whole) == self.rows and (ending.codes or self._no_language_hides(base, tail)):
-                        self._check_against_stored(ending)
-                        label = "in that dictionary" if base.languages and not added else ending.label
-                        return Evidence(whole, [f"words: {words.label}", f"languages: {label}"], dictionary=words.path)
+        if explanations := list(self._explanations(endings)):
+            ending, words, whole = explanations[0]
+            for other_ending, other, _ in explanations[1:]:
+                self._check_agreement(ending, words, other_ending, other)
+            self._check_against_stored(ending)
+            in_it = words.vocabulary.languages and whole.languages == words.vocabulary.languages
+            label = "in that dictionary" if in_it else ending.label
+            return Evidence(whole, [f"words: {words.label}", f"languages: {label}"], dictionary=words.path)
         for words in self._dictionaries:
             if len(words.vocabulary) == self.rows and self._given_codes is None:
                 return Evidence(words.vocabulary, [f"words and languages: {words.label}"], dictionary=words.path)
@@ -294,7 +356,7 @@ class _Inquiry:
             return Evidence(recorded, ["labels recorded in the file"])
         for path, label in self.around.dictionaries():
             if len(labels := read_dictionary(path)[len(SPECIALS) :][: self.rows]) == self.rows:
-                return Evidence(Vocabulary(self.rows, tuple(labels)), [f"labels: {label}"], dictionary=path)
+                return Evidence(Vocabulary(self.rows, tuple(labels)), [f"labels: {path}, {label}"], dictionary=path)
         raise UpgradeError("nothing names its labels. Put their dictionary beside it, as label/dict.txt.")
 
     def _no_language_hides(self, base: Vocabulary, tail: tuple[str, ...]) -> bool:
@@ -329,6 +391,12 @@ class _Inquiry:
         target = self.target
         if target is not None and target.word_count != vocabulary.word_count:
             raise self._unequal_words(vocabulary.word_count)
+        guess = self._guess(vocabulary.word_count) if target and not self.decodes else None
+        if guess and target and not _same_words(guess.vocabulary, target):
+            raise UpgradeError(
+                f"nothing shows its words, and {guess.path} has as many as the new dictionary, in another order. "
+                + self._dictionary_wanted()
+            )
         expected = self.published.first_words if self.published else ()
         if target is not None and target.words and target.words[len(SPECIALS) :][: len(expected)] != expected:
             self.warnings.append(
@@ -351,11 +419,11 @@ class _Inquiry:
         wanted = f", and the new dictionary has {self.target.word_count}" if self.target else ""
         return UpgradeError(
             f"the file has {count} word rows{wanted}, and nothing says which words they are. "
-            f"Pass the dictionary that it was trained with: {self.options.flag('from_dict')} FILE."
+            + self._dictionary_wanted()
         )
 
     def _unexplained(self, endings: Sequence[_Ending], words: _Words | None) -> UpgradeError:
-        from_langs, from_dict = self.options.flag("from_langs"), self.options.flag("from_dict")
+        from_langs, from_dict = self.options.spelled("from_langs", "LIST"), self.options.spelled("from_dict", "FILE")
         known = next((e for e in endings if e.stands_alone), None) or next(
             (e for e in endings if not e.codes and self.task), None
         )
@@ -364,17 +432,17 @@ class _Inquiry:
                 return UpgradeError(*self.around.unusable_config(), *self._unequal_words(self.rows).problems)
             return UpgradeError(
                 f"the file has {self.rows} rows, but {words.label} gives {len(words.vocabulary)}. "
-                f"Pass the dictionary that it was trained with: {from_dict} FILE."
+                f"Pass the dictionary that it was trained with: {from_dict}."
             )
         if known is None:
             known_words = words.vocabulary if words else self.target
             if known_words is not None and self.rows < known_words.word_count and not words:
                 return self._unequal_words(self.rows)
             names = ", ".join(family.name for family in PUBLISHED if family.languages)
-            also = "" if words else f" If its words aren't those of the new dictionary, pass {from_dict} FILE too."
+            also = "" if words else f" If its words aren't those of the new dictionary, pass {from_dict} too."
             return UpgradeError(
                 f"nothing establishes which languages, if any, are among the file's {self.rows} rows, and a count "
-                f"proves nothing. Pass them in row order: {from_langs} with comma-separated codes, a file, or one "
+                f"proves nothing. Pass them in row order: {from_langs}, with comma-separated codes, a file, or one "
                 f"of {names}.{also}"
             )
         tail = known.tails[0]
@@ -386,21 +454,18 @@ class _Inquiry:
         return UpgradeError(
             f"the file has {self.rows} rows, but its words number {have}, its languages {len(known.codes)} "
             f"({known.label}), and its last rows are {', '.join(tail) or 'no others'}. Pass what it was trained with: "
-            f"{from_dict} FILE and {from_langs} LIST."
+            f"{from_dict} and {from_langs}."
         )
 
 
 def find_symbols(
     checkpoint: Checkpoint, weights: Weights, side: str, rows: int, options: Options, **details: Any
 ) -> Evidence:
-    """Of one side of a file whose upgraded tensors are `weights`. A refusal names the option that settles it."""
+    """Return the symbols of one side, given the upgraded `weights`. A refusal names the option that settles it."""
     inquiry = _Inquiry(checkpoint, weights, side, rows, options, **details)
     found = inquiry.labels() if side == LABELS else inquiry.from_record() or inquiry.from_parts()
-    if inquiry.target and found.evidence[0].endswith(NEARBY) and found.vocabulary != inquiry.target:
-        found.warnings.append(
-            f"The file's words were taken from {found.dictionary}. If that is not the dictionary that it was trained "
-            f"with, pass {options.flag('from_dict')} FILE."
-        )
+    if found.vocabulary.words is None and inquiry.target is None and inquiry._guess(found.vocabulary.word_count):
+        found.warnings.append(f"Its words are not known. {inquiry._dictionary_wanted()}")
     found.warnings += inquiry.warnings
     found.files = [*inquiry.files, *filter(None, [found.dictionary])]
     return found

@@ -143,7 +143,7 @@ class RowMap:
             if language and (similar := next((c for c in old_codes if _stem(c) == _stem(code)), None)):
                 self.warnings.append(
                     f"{code} is a new language, but the file has {similar}. If they are the same, use that name, "
-                    f"or pass {options.flag('copy_rows')} {code}={similar}."
+                    f"or pass {options.spelled('copy_rows', f'{code}={similar}')}."
                 )
         return used
 
@@ -155,7 +155,7 @@ class RowMap:
             raise UpgradeError(
                 f"{len(new)} of the dictionary's {words - len(SPECIALS)} words are new to the file ({few(new)}). Was "
                 "the data binarized without --srcdict? Binarize it with the checkpoint's dictionary, or pass "
-                f"{options.flag('new_rows')} mean to start those words anew."
+                f"{options.spelled('new_rows', 'mean')} to start those words anew."
             )
 
     def _runs(self) -> Iterator[tuple[int | None, Sequence[int]]]:

@@ -15,7 +15,7 @@ from support.legacy import FSDP, ROOT
 from support.processes import Refused, run
 
 PACKAGE = ROOT / "fairseq_ckpt_upgrade"
-KNOW_MODELS = ("catalog", "transformers", "compat")
+KNOW_MODELS = {"catalog", "transformers", "ctranslate2", "compat"}
 KEY_NAMES = re.compile(
     r"embed_(tokens|positions|out)|sentence_encoder|\bfc[123]\b|(self|encoder)_attn|layer_?norm|lm_head|[qkv]_proj"
     r"|(in|out)_proj|output_projection|adaptive_softmax|classification_heads|w2v_|label_embs|centroids|roberta"
@@ -34,7 +34,7 @@ def _key_names(path):
 def test_only_the_catalog_and_its_like_spell_a_models_names():
     found = {path.relative_to(PACKAGE): names for path in PACKAGE.rglob("*.py") if (names := _key_names(path))}
     assert {path.parts[0] for path in found} >= {"catalog"}
-    assert {str(path): names for path, names in found.items() if path.parts[0] not in KNOW_MODELS} == {}
+    assert {str(path): names for path, names in found.items() if KNOW_MODELS.isdisjoint(path.parts)} == {}
 
 
 def _example(name):

@@ -170,7 +170,9 @@ def _install_with(change):
 def test_an_untested_version_warns_once_and_a_changed_target_fails_loudly():
     script = "import fairseq_ckpt_upgrade, test_interface as t; print(t._install_with(%r))"
     done = [
-        subprocess.run([sys.executable, "-c", script % c], cwd=legacy.ROOT / "tests", capture_output=True, text=True)
+        subprocess.run(
+            [sys.executable, "-c", script % c], cwd=legacy.ROOT / "tests" / "commands", capture_output=True, text=True
+        )
         for c in ("version", "target")
     ]
     assert done[0].stdout.count("has not been tested with torch 9.1.0") == 1

@@ -102,7 +102,7 @@ def test_a_full_disk_under_the_tokenizer(tmp_path):
     assert (tmp_path / "with space" / "tokenizer.json").stat().st_size > 2000
     done = run(_with_little_space, [*words, tmp_path / "out" / "full"], patches=None)
     assert (done.status, "can't be written" in done.err, "Traceback" in done.err) == (2, True, False), done
-    assert os.listdir(tmp_path / "out") == []
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("words", [["inspect"], ["inspect", "--json"], ["verify"]], ids=" ".join)

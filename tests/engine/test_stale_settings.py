@@ -1,7 +1,9 @@
 """Settings and paths of another fairseq and another machine: repaired where that is clear, and refused where not."""
 
+import ast
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,19 +79,17 @@ def test_a_stale_key_goes_only_if_it_changes_no_output(tmp_path):
         "moved": case("moved", LARGE, _with("task", **MOVED, **LATER)),
         "idle": case("idle", "hubert_2021", _with("model", conv_pos_batch_norm=False, forks_own=None, drop_path=0.1)),
         "nested": case("nested", CTC, _as_hydras),
+        "fork": case("fork", LARGE, _with("model", relative_positions=True)),  # stock ignores it
     }
     refused = {
         "main": case("main", "hubert_2021", _with("model", conv_pos_batch_norm=True), "needs fairseq's main branch"),
         "inner": case("inner", CTC, _inner_adapters, "w2v_args.model.adp_num is 16"),
-        "fork": case(
-            "fork", LARGE, _with("model", relative_positions=True), "fairseq that wrote it, or its --user-dir"
-        ),
         "input": case("input", LARGE, _with("task", input_feature="mfcc"), "task.input_feature is mfcc"),
         "choice": case("choice", LARGE, _with("model", layer_type="trf_adp"), "needs the fairseq that wrote it"),
         "removed": case("removed", "fconv_050", _with(None, normalization_constant=1.0), "needs fairseq 0.5.0"),
         "later": case("later", LARGE, _with("model", _name="data2vec_multi"), "examples/data2vec as --user-dir"),
     }
-    loading["cleared"] = LARGE, refused["fork"][1], {"relative_positions": None}
+    loading["cleared"] = LARGE, refused["input"][1], {"input_feature": None}
     check(tmp_path, loading, refused)
     listed = json.loads(tool("inspect", loading["nested"][1], "--json"))
     assert listed["repairs"]["task"] == "audio_finetuning"
@@ -128,7 +128,7 @@ def test_the_pretrained_models_settings_are_held_found_or_asked_for(tmp_path):
         ),
     }
     refused = {
-        "gone": (CTC, alone, {}, """pass --model-overrides '{"w2v_path": "PATH"}'"""),
+        "gone": (CTC, alone, {}, "pass arg_overrides={'w2v_path': 'PATH'}"),
         "itself": (HUBERT_CTC, ZOO / HUBERT_CTC / "model.pt", {}, "holds no w2v_args"),
         "another": (CTC, alone, {"w2v_path": str(ZOO / LARGE / "model.pt")}, "was not finetuned from this file"),
     }
@@ -141,7 +141,13 @@ def test_the_pretrained_models_settings_are_held_found_or_asked_for(tmp_path):
     assert "--pretrained changes nothing" in tool("upgrade", base, "-o", tmp_path / "x.pt", "--pretrained", base)
 
 
-def test_dictionaries_are_found_where_projects_keep_them(tmp_path):
+def _by_the_offers(cases):
+    """The gap of each case, once the offer in its refusal is accepted."""
+    offers = {case: text.rpartition("arg_overrides=")[2] for case, text in _outcomes(cases).items()}
+    return _outcomes({case: (*cases[case][:2], ast.literal_eval(offer)) for case, offer in offers.items()})
+
+
+def test_dictionaries_where_projects_keep_them_are_offered_and_not_taken(tmp_path):
     def apart(label, name, place, change=lambda content: None):
         made_up.copied(ZOO / name, tmp_path / label / place)
         (tmp_path / label / place / "model.pt").unlink()
@@ -152,32 +158,37 @@ def test_dictionaries_are_found_where_projects_keep_them(tmp_path):
         return name, changed(tmp_path / label / "checkpoints", name, change, beside=False), {}
 
     inferred = _with(None, source_lang=None, target_lang=None)
-    loading = {
+    offered = {
         "data": apart("data", "roberta_head_090", "data"),
         "named": apart("named", "lstm_062", "data-bin/wmt", _with(None, data=["data-bin/wmt"])),
         "inside": apart("inside", CTC, "checkpoints/data"),
         "yaml": apart("yaml", "s2t_transformer_0102", "data", _with(None, config_yaml="/gone/config.yaml")),
         "by_length": apart("by_length", "fconv_050", "data-bin", inferred),
         "by_name": apart("by_name", "lightconv_062", "data-bin", inferred),
-        "only_sizes": alone("only_sizes", "hubert_2021", lambda content: content["task_state"].clear()),
         "first_values": apart("first_values", "lstm_062", "data", _with(None, encoder_embed_path="/gone/glove.txt")),
     }
     (tmp_path / "by_name" / "data-bin" / "train.en-de.en.idx").touch()
+    assert {case: gap for case, gap in run(_by_the_offers, offered).items() if isinstance(gap, str) or gap > 1e-4} == {}
+    loading = {"only_sizes": alone("only_sizes", "hubert_2021", lambda content: content["task_state"].clear())}
     refused = {
         "letters": (*alone("letters", CTC), "its task reads dict.ltr.txt"),
         "config": (*alone("config", "s2t_transformer_0102"), "its task reads config.yaml"),
         "pair": (*alone("pair", "fconv_050", inferred), "it stores no language pair"),
     }
     check(tmp_path, loading, refused)
-    assert "-source-lang en --target-lang de" in tool("inspect", loading["by_name"][1], "--flags")
+    data = f"--set=data={tmp_path / 'by_name' / 'data-bin'}"
+    assert "-source-lang en --target-lang de" in tool("inspect", offered["by_name"][1], "--flags", data)
     # Nothing names this one's languages.
     named = [shutil.copy(ZOO / "fconv_050" / f"dict.{code}.txt", tmp_path / f"{code}.txt") for code in ("en", "de")]
-    folders = {"by_length": [], "pair": ["--from-dict", f"{named[0]},{named[1]}"]}
+    folders = {"by_name": [data], "pair": ["--from-dict", f"{named[0]},{named[1]}"]}
     for case, flags in folders.items():
-        tool("export", {**loading, **refused}[case][1], "--to", "fairseq", "-o", tmp_path / f"{case}.out", *flags)
-    exported = {c: ("fconv_050", tmp_path / f"{c}.out/model.pt", {"data": str(tmp_path / f"{c}.out")}) for c in folders}
+        tool("export", {**offered, **refused}[case][1], "--to", "fairseq", "-o", tmp_path / f"{case}.out", *flags)
+    exported = {
+        c: ({**offered, **refused}[c][0], tmp_path / f"{c}.out" / "model.pt", {"data": str(tmp_path / f"{c}.out")})
+        for c in folders
+    }
     assert max(run(_outcomes, exported, patches="stock").values()) < 1e-4
-    assert (tmp_path / "by_length.out" / "dict.de.txt").exists()
+    assert (tmp_path / "by_name.out" / "dict.de.txt").exists()
     message = refusal("upgrade", refused["letters"][1], "-o", tmp_path / "x.pt", "--to-dict", named[0])
     assert "--from-dict" in message
     assert "langs" not in message
@@ -188,7 +199,8 @@ def test_a_dead_path_is_never_pointed_at_dictionaries_of_other_rows(tmp_path):
     new = made_up.write_dictionary(tmp_path / "letters.txt", old[::-1])
     made_up.write_dictionary(tmp_path / "dict.ltr.txt", old)
     tool("upgrade", ZOO / CTC / "model.pt", "-o", tmp_path / "x.pt", "--to-dict", new)
-    assert training.read(tmp_path / "x.pt")["args"].data == "/checkpoint/someone/data"
+    assert made_up.words_of(Path(training.read(tmp_path / "x.pt")["args"].data, "dict.ltr.txt")) == old[::-1]
+    assert made_up.words_of(tmp_path / "dict.ltr.txt") == old
 
 
 def _quantized(folder, flags):

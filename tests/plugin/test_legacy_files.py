@@ -113,7 +113,7 @@ def test_upgrading_again_gives_the_same_bytes(name, tmp_path):
     tool("upgrade", model(name), "-o", tmp_path / "once.pt")
     tool("upgrade", model(name), "-o", tmp_path / "again.pt")
     tool("upgrade", tmp_path / "once.pt", "-o", tmp_path / "twice.pt")
-    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
+    assert len({path.read_bytes() for path in tmp_path.glob("*.pt")}) == 1
 
 
 def test_main_task_has_no_mask_row_and_the_same_logits():

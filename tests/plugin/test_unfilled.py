@@ -6,6 +6,7 @@ Workers are forks of one unseeded process, so torch's generator starts in the sa
 import functools
 import importlib
 import sys
+import threading
 
 import pytest
 import torch
@@ -156,6 +157,25 @@ def test_an_unseeded_program_takes_the_quick_build():
     assert [run(_numbers_after_a_load, None, patches=patches)[0] for patches in ("plugin", "stock")] == [False, True]
 
 
+def _drawn_by_another_thread():
+    drawn, done = [], threading.Event()
+
+    def draw():
+        while not done.wait(0.001):
+            drawn.append(torch.rand(1, dtype=torch.float64).item())
+
+    (thread := threading.Thread(target=draw)).start()
+    checkpoint_utils.load_model_ensemble([str(PATH)], {"data": str(PATH.parent)})
+    done.set()
+    thread.join()
+    return drawn
+
+
+def test_another_thread_never_draws_a_number_twice():
+    drawn = run(_drawn_by_another_thread)
+    assert len(set(drawn)) == len(drawn) > 0
+
+
 def _whole_state(path, before):
     """With unsaved buffers and plain attributes, and whether any random number was drawn."""
     torch.set_rng_state(before)
@@ -194,6 +214,19 @@ def test_each_architecture_comes_out_as_it_does_the_slow_way(which, tmp_path):
 def _generating(data):
     words = [data, "--path", legacy.model("mbart_like"), *legacy.multilingual_task(), "-s", "en_XX", "-t", "es_XX"]
     return [*words, "--gen-subset", "valid", "--cpu", "--num-workers", 0, "--seed", 3]
+
+
+def _draws_in_generate(words):
+    """Whether the generator has moved from its seed when the model is ready for decoding."""
+    states, sys.argv = [], ["fairseq-generate", *map(str, words)]
+    TransformerModel.prepare_for_inference_ = lambda model, _: states.append(torch.get_rng_state()) or model.eval()
+    importlib.import_module("fairseq_cli.generate").cli_main()
+    return not torch.equal(*states, torch.Generator().manual_seed(3).get_state())
+
+
+def test_fairseq_generate_takes_the_quick_build_although_it_seeds(data):
+    assert not run(_draws_in_generate, [*_generating(data), *PLUGIN], patches=None)
+    assert run(_draws_in_generate, _generating(data), patches="cpu")
 
 
 def test_sampling_with_a_seed_gives_stocks_translations(data):

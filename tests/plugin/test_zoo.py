@@ -64,7 +64,10 @@ def test_an_export_with_subfolders_replaces_only_its_own_files(tmp_path):
     tool(*words)
     (tmp_path / "model.pt").unlink()
     (tmp_path / "dict.txt").unlink()
-    assert "input0/dict.txt: it exists" in refusal(*words)
+    (theirs := tmp_path / "input0" / "dict.txt").write_text("theirs 1\n")
+    assert "input0/dict.txt" in refusal(*words, "--force")
+    theirs.unlink()
+    tool(*words)
     tool(*words, "--force")
     assert sorted(os.listdir(tmp_path / "label")) == ["dict.txt", "train.idx"]
 

@@ -87,13 +87,14 @@ def _loaded_ctc(path, dictionary):
     from fairseq.models.wav2vec import Wav2Vec2CtcConfig, Wav2VecCtc
 
     from fairseq_ckpt_upgrade.engine.live.load_into import load_weights
+    from fairseq_ckpt_upgrade.engine.model.identify import identify
     from fairseq_ckpt_upgrade.options import Options
     from fairseq_ckpt_upgrade.sources.opening import read_checkpoint
 
     task = Namespace(target_dictionary=Dictionary.load(str(dictionary)))
     settings = convert_namespace_to_omegaconf(training.read(path)["args"].w2v_args)
     model = Wav2VecCtc.build_model(Wav2Vec2CtcConfig(w2v_args=settings, normalize=False, data="."), task)
-    load_weights(model, read_checkpoint(str(path)), Options(), "finetune", {}, task)
+    load_weights(model, identify(read_checkpoint(str(path)), Options()), "finetune", {}, task)
     return model.state_dict()
 
 

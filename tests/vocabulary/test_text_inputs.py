@@ -1,5 +1,7 @@
 """Dictionaries, language lists, pairs and corpora, as people save and type them."""
 
+import shutil
+
 import pytest
 from fairseq.data import Dictionary
 from support import legacy
@@ -27,6 +29,7 @@ INPUTS = {
 
 
 def converted(option, text, folder):
+    shutil.rmtree(folder, ignore_errors=True)  # the output stores its folder, so each has the same one
     folder.mkdir()
     (folder / "input").write_bytes(text.encode())
     value = f"{'@' * (option == '--copy-rows')}{folder / 'input'}"
@@ -34,14 +37,14 @@ def converted(option, text, folder):
         tool("prune", model("mbart_like"), option, value, "-o", folder)
     else:
         tool("upgrade", model("mbart_like"), "--to-langs", "pt_XX,en_XX", option, value, "-o", folder / "model.pt")
-    return (folder / "model.pt").read_bytes()
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "input"}
 
 
 @pytest.mark.parametrize("option", INPUTS)
 def test_each_way_of_saving_gives_the_clean_files_bytes(option, tmp_path):
     clean = converted(option, INPUTS[option], tmp_path / "clean")
     for name, change in AS_SAVED.items():
-        assert converted(option, change(INPUTS[option]), tmp_path / name) == clean, name
+        assert converted(option, change(INPUTS[option]), tmp_path / "clean") == clean, name
 
 
 @pytest.mark.parametrize("typed", ["zh_CN, en_XX", " zh_CN ,en_XX,", "[zh_CN],[en_XX]", "__zh_CN__,__en_XX__"])

@@ -34,6 +34,10 @@ BUILT_IN: dict[str, Callable[[Weights, Context], Changes]] = {
 }
 
 
+# After these, every parameter has its name and place still.
+KEEP_NAMES = ("drop-bettertransformer-duplicates", "keep-final-norm")
+
+
 def replace_names(weights: Weights, changes: dict[str, Weights], rule: str) -> Weights:
     """Put each replacement in the place of the old name. Nothing is overwritten."""
     pairs = [pair for old in weights for pair in (changes[old].items() if old in changes else [(old, weights[old])])]

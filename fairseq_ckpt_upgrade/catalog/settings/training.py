@@ -140,8 +140,10 @@ weight_dropout"""
 _OURS = """upgrade_allow_new upgrade_allow_unused upgrade_copy_rows upgrade_from_dict upgrade_from_langs
 upgrade_new_rows upgrade_rename upgrade_report upgrade_resize_positions upgrade_set upgrade_skip"""
 
+# XLS-R's task has this, from unreleased code.
+_OF_PUBLISHED_TASKS = "multiple_train_files"
 FOR_TRAINING = {
-    **each(" ".join((_RUN, _OPTIMIZING, _LOSSES, _DATA, _MODELS, _METASEQ, _OURS)), TRAINING),
+    **each(" ".join((_RUN, _OPTIMIZING, _LOSSES, _DATA, _MODELS, _METASEQ, _OURS, _OF_PUBLISHED_TASKS)), TRAINING),
     **each(_RATES, TRAINING, float),
 }
 # The published wav2vec 2.0 base model has these on. They are from unreleased code, and fairseq's runs it without them.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import json
 import os
@@ -9,16 +10,22 @@ import platform
 import subprocess
 import sys
 import tempfile
+import textwrap
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from ... import __version__
+from ...engine.export.job import Job
+from ...errors import printable
 from ...extras import EXTRAS, FAIRSCALE, HYDRA, OMEGACONF, install_hint
 from ...plugin.compat.patching import OTHER_VERSION
 from ...plugin.compat.versions import untested
+from ..main import FOUND
+from ..printing import say, table
 
+EXAMPLES = ("doctor",)
 _SWITCH = "FAIRSEQ_CKPT_UPGRADE_STARTUP"
 _PACKAGE = Path(__file__).parents[2]
 # It ends the path, and the working folder is off it, as for fairseq-train.
@@ -125,3 +132,21 @@ def diagnose() -> Diagnosis:
     if versions.get("GPUs") == "0":
         result.notes.append("torch sees no GPU. To train on CPUs, pass --cpu --distributed-backend gloo.")
     return result
+
+
+def add_arguments(parser: argparse.ArgumentParser, name: str) -> None:
+    """It takes none."""
+
+
+def run(arguments: argparse.Namespace, job: Job) -> int:
+    found = diagnose()
+    blocks = [table(list(found.versions.items()))]
+    if found.patches:
+        applied = [name for name, reason in found.patches.items() if reason is None]
+        blocks.append(textwrap.fill(f"Patches that apply: {'; '.join(applied)}.", 100, subsequent_indent="  "))
+    blocks += [f"Patch skipped: {name} ({printable(reason)})" for name, reason in found.patches.items() if reason]
+    blocks += [f"note: {printable(note)}" for note in found.notes]
+    blocks += [f"PROBLEM: {printable(cause)}\n  fix: {printable(fix)}" for cause, fix in found.problems]
+    blocks.append("The offline tool works all the same." if found.problems else "Nothing here would stop training.")
+    say("\n\n".join(blocks))
+    return FOUND if found.problems else 0

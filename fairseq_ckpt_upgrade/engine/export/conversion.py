@@ -1,4 +1,4 @@
-"""A plan's result, made ready to be written: its layout, settings, dtype and record."""
+"""Plans a conversion, and makes its result ready to be written: settings, dtype and record."""
 
 from __future__ import annotations
 
@@ -6,74 +6,65 @@ import dataclasses
 import functools
 import hashlib
 import os
-from typing import TYPE_CHECKING, Any, Callable
+from collections.abc import Mapping
+from typing import Any, Callable
 
 from ... import __version__
 from ...catalog.duplicates import copied_from
 from ...catalog.evaluated import unsafe_settings
+from ...catalog.registered import ANY_TRAINING
+from ...catalog.renamed import INITIALISING, without_files
+from ...catalog.rules.index import KEEP_NAMES
 from ...catalog.structure import sealed
 from ...checkpoint.record import Provenance
-from ...checkpoint.seal import Seal, seal_of
-from ...checkpoint.settings import with_settings
+from ...checkpoint.seal import Seal, holds, seal_of
 from ...checkpoint.symbols import Vocabulary
 from ...checkpoint.ties import groups
 from ...checkpoint.value import Checkpoint, OptimizerState, is_bookkeeping, learned
-from ...errors import UpgradeError
-from ...options import Options
-from ...plugin.install import install
-from ...report import Report, few
-from ...sources.opening import read_checkpoint
-from ...storage.inputs import naming
+from ...errors import UpgradeError, sentence
+from ...report import few
 from ...tensors.derived import cast
 from ...tensors.dtypes import is_float
 from ...tensors.lazy import LazyTensor, Weights
+from ...vocabulary.row_map import RowMap
+from ..model.model import Model, Standing
+from ..model.task_files import language_settings
 from ..plan.make import Plan, make_plan
 from ..plan.request import Request
-from .job import Job
-from .new_vocabulary import Revision, language_settings, with_task_dictionaries
-from .stored_settings import repair_settings
-
-if TYPE_CHECKING:
-    from ...plugin.train_command import Command
+from .job import Job, TrainingCommand
+from .new_vocabulary import Revision, with_task_dictionaries
 
 Revise = Callable[[str, Vocabulary], Vocabulary]
 
 
-def changes_rows(report: Report) -> bool:
-    return any(rows.moved or rows.added or rows.dropped for rows in report.vocabularies)
-
-
-def change_settings(plan: Plan, changes: dict[str, Any]) -> None:
-    plan.result = dataclasses.replace(plan.result, trainer_state=with_settings(plan.result.trainer_state, changes))
-
-
-def plain_plan(checkpoint: Checkpoint, options: Options, **details: Any) -> Plan:
-    """Without a model. The stored settings may be anything, so a failure over them is the file's."""
-    with naming(checkpoint.path):
-        return make_plan(checkpoint, options, Request("convert", without_optimizer="--weights-only", **details))
-
-
-def _without_command(checkpoint: Checkpoint, job: Job, revise: Revise | None) -> Plan:
-    revision = Revision.of(job, checkpoint.settings)
+def _without_command(model: Model, job: Job, revise: Revise | None, uses_symbols: bool) -> Plan:
+    revision, keeps = Revision.of(job, model.settings), not job.weights_only
     revise = revise or (revision.revise if job.to_dict or job.to_langs else None)
-    keeps = not job.weights_only
     lists = (job.to_langs,) if job.to_langs and os.path.isfile(job.to_langs) else ()
-    rows = {"revise": revise, "new_words": revision.new_words, "uses_symbols": job.uses_symbols or bool(job.dtype)}
-    rows["keeps_rows"] = job.keeps_rows
-    plan = plain_plan(checkpoint, job.options, keep_optimizer=keeps, keep_ema=keeps, target_lists=lists, **rows)
-    stored, repaired = checkpoint.settings, repair_settings(plan, job, changes_rows(plan.report))
-    changes = revision.moved_paths()
-    if revise or job.options.from_langs or not (stored.get("langs") or stored.get("lang_dict")):
+    request = Request(
+        "convert", None, keeps, keeps, "--weights-only", False, revise, revision.new_words, lists, uses_symbols
+    )
+    plan, stored = make_plan(model, request), model.settings
+    # The files that gave the model its first values don't fit other rows.
+    changes = without_files(list(filter(stored.get, INITIALISING))) if plan.changes_rows else {}
+    if revise or model.options.from_langs or not (stored.get("langs") or stored.get("lang_dict")):
         changes.update(language_settings(stored, plan.vocabularies.get("target")))
+    if job.pretrained and not model.files:
+        plan.report.warnings.append("--pretrained changes nothing: the file needs no other.")
+    return with_changed(plan, changes)
+
+
+def with_changed(plan: Plan, changes: Mapping[str, Any]) -> Plan:
+    """Return the plan with those stored settings, and name in its report the ones that differ."""
     changes = {key: value for key, value in changes.items() if plan.result.settings.get(key) != value}
-    if stored and (changed := dict.fromkeys([*repaired, *changes])):
-        plan.report.notes.append(f"Stored settings that were changed: {', '.join(changed)}.")
-        change_settings(plan, changes)
-    return plan
+    if not (changes and plan.result.settings):
+        return plan
+    plan.report.notes.append(f"Stored settings that were changed: {', '.join(map(str, changes))}.")
+    return plan.with_result(plan.result.with_settings(changes))
 
 
-def _fill_in(plan: Plan, command: Command) -> None:
-    """A file must hold what a live model would have kept of its own."""
+def _for_command(plan: Plan, command: TrainingCommand) -> Checkpoint:
+    """Return the result with the command's settings, and with what a live model would have kept of its own."""
     result, target = plan.result, command.target
 
     def value(name: str) -> LazyTensor:
@@ -86,113 +77,149 @@ def _fill_in(plan: Plan, command: Command) -> None:
     def complete(weights: Weights) -> Weights:
         return {name: weights.get(name) or new[target.first_name(name)] for name in names}
 
-    result.weights = complete(result.weights)
-    result.ema = {key: complete(weights) for key, weights in result.ema.items()}
-    result.trainer_state["criterion"] = {**command.initial_criterion(), **result.criterion} or None
+    ema = {key: complete(weights) for key, weights in result.ema.items()}
+    history = [*result.trainer_state["optimizer_history"][:-1], {**result.history, **command.class_names}]
+    criterion = {**command.initial_criterion(), **result.criterion} or None
+    result = dataclasses.replace(result, weights=complete(result.weights), ema=ema, position=result.saved_position)
+    return result.with_state(criterion=criterion, args=None, cfg=command.stored_settings(), optimizer_history=history)
 
 
-def _with_command(checkpoint: Checkpoint, job: Job) -> Plan:
+def _with_command(model: Model, job: Job, command: TrainingCommand) -> Plan:
+    target, keeps = command.target, not job.weights_only
     if job.to_dict or job.to_langs:
         raise UpgradeError("the training command names the vocabulary. Leave out --to-dict and --to-langs.")
-    install()
-    from ...plugin.train_command import Command
-    from ...plugin.trainer_target import language_lists
-
-    command = Command(job.command, job.world_size or 1)
-    target, own_save = command.target, checkpoint.is_own_save(command.target.settings)
-    options = Options.of({**command.options(own_save), **job.given}, "--")
     if job.world_size and target.layout is None:
         raise UpgradeError(
             "only FSDP reads shards. Add --ddp-backend fully_sharded to the command, or leave out --world-size."
         )
-    keeps = not job.weights_only
-    request = Request("convert", target, keeps, keeps, "--weights-only", own_save, target_lists=language_lists(target))
-    request.uses_symbols = True
+    own_save = model.checkpoint.is_own_save(target.settings)
+    request = Request(
+        "convert",
+        target,
+        keeps,
+        keeps,
+        "--weights-only",
+        own_save,
+        target_lists=target.language_lists,
+        uses_symbols=True,
+    )
     try:
-        plan = make_plan(checkpoint, options, request)
+        plan = make_plan(model, request)
     except UpgradeError:
         if not (keeps and command.resets_optimizer):
             raise
-        plan = make_plan(checkpoint, options, dataclasses.replace(request, keep_optimizer=False))
+        plan = make_plan(model, dataclasses.replace(request, keep_optimizer=False))
         plan.report.notes.append("The optimizer state does not fit this command, which resets it anyway.")
-    _fill_in(plan, command)
-    plan.evidence_files += command.files
     plan.report.notes.append("The stored settings (args, cfg) were dropped, and the command's stand in their place.")
-    history = [*checkpoint.trainer_state["optimizer_history"][:-1], {**checkpoint.history, **command.class_names}]
-    state = {**plan.result.trainer_state, "args": None, "cfg": command.stored_settings(), "optimizer_history": history}
-    plan.result = dataclasses.replace(plan.result, trainer_state=state, position=checkpoint.saved_position)
-    return plan
+    return plan.with_result(_for_command(plan, command))
 
 
-def change_dtype(plan: Plan, dtype: str) -> None:
+def _in_dtype(result: Checkpoint, dtype: str) -> Checkpoint:
     change = functools.lru_cache(maxsize=None)(cast)
-    ties, weights = plan.result.ties, plan.result.weights
-    floats = (name for name, tensor in learned(weights).items() if is_float(tensor.dtype))
-    plan.result.weights = {**weights, **{name: change(weights[name], dtype, ties.get(name, name)) for name in floats}}
+    floats = {name: tensor for name, tensor in learned(result.weights).items() if is_float(tensor.dtype)}
+    changed = {name: change(tensor, dtype, result.ties.get(name, name)) for name, tensor in floats.items()}
+    return dataclasses.replace(result, weights={**result.weights, **changed})
 
 
-def _seal(plan: Plan, side: str, name: str, matrix: LazyTensor, source: Checkpoint | None) -> Seal:
-    """A seal is carried as it is with the very matrix and symbols, since nothing may have checked it."""
-    if source and (old := source.provenance) and side in old.seals:
-        if old.vocabularies.get(side) == plan.vocabularies[side] and source.weights.get(name) == matrix:
-            return old.seals[side]
-    return seal_of(matrix)
-
-
-def record(plan: Plan, changed: bool, salt: object, uncast: Weights, source: Checkpoint | None = None) -> None:
-    """The record stays as it is unless something changed. Equal inputs and changes give an equal one."""
-    result, report, old = plan.result, plan.report, plan.result.provenance
-    rules = [rule for rule in report.rules if rule != "drop-bettertransformer-duplicates"]
-    same_ties = old is not None and {*map(frozenset, groups(old.ties))} == {*map(frozenset, groups(result.ties))}
-    if old is not None and same_ties and not (changed or rules or changes_rows(report) or report.new or report.unused):
-        return
-    starts = [rows.added for rows in report.vocabularies]
-    start = old.origin if old else [file.fingerprint for file in result.files]
+def _new_record(plan: Plan, rules: list[str], salt: object, checked: bool) -> Provenance:
+    """Equal inputs and changes give an equal record. `checked` is whether the plan has looked at the old seals."""
+    result, source = plan.result, plan.model.checkpoint
+    old = source.provenance or Provenance("", "")
+    starts = [rows.added for rows in plan.report.vocabularies]
+    start = old.origin or [file.fingerprint for file in result.files]
     digest = hashlib.sha256(repr((start, rules, starts, salt)).encode(errors="replace"))
     for vocabulary in dict.fromkeys(plan.vocabularies.values()):
         symbols = (*(vocabulary.words or [str(vocabulary.word_count)]), *vocabulary.languages, *vocabulary.tail)
         digest.update("\n".join(symbols).encode(errors="replace"))
-    rules = list(dict.fromkeys([*(old.rules if old else ()), *rules]))
-    known, foreign = dict(plan.vocabularies), old.foreign if old else {}
-    seals = {side: _seal(plan, side, n, uncast[n], source) for side, n in sealed(uncast).items() if side in known}
-    origin = digest.hexdigest()[:16]
-    result.provenance = Provenance(__version__, origin, rules, known, dict(result.ties), foreign, seals)
 
-
-def _warn_of_idle_options(plan: Plan, job: Job, recast: bool) -> None:
-    rows = plan.report.vocabularies
-    idle = ["--dtype"] * bool(job.dtype and not recast)
-    idle += ["--to-dict"] * bool(job.to_dict and not changes_rows(plan.report))
-    idle += ["--to-langs"] * bool(job.to_langs and not changes_rows(plan.report))
-    idle += ["--new-rows"] * bool(job.given.get("new_rows") and not any(each.added for each in rows))
-    if idle:
-        plan.report.warnings.append(f"{few(idle)} changes nothing: the file is that way already.")
-
-
-def convert(source: str | Checkpoint, job: Job, revise: Revise | None = None) -> Plan:
-    """Weights under today's names, without 0.12.2's duplicates."""
-    checkpoint = read_checkpoint(source) if isinstance(source, str) else source
-    plan = _with_command(checkpoint, job) if job.command else _without_command(checkpoint, job, revise)
-    uncast = plan.result.weights
-    before = {tensor.dtype for tensor in uncast.values()}
-    if dtype := job.dtype or ("float32" if job.command and job.world_size else None):  # as fairseq saves them
-        change_dtype(plan, dtype)
-    recast = before != {tensor.dtype for tensor in plan.result.weights.values()}
-    old = checkpoint.provenance.vocabularies if checkpoint.provenance else {}
-    revised = revise or job.to_dict or job.to_langs
-    told = job.command or revised or job.given.keys() & {"from_dict", "from_langs"}
-    overruled = any(plan.vocabularies.get(side) != known for side, known in old.items())
-    checked = revised or job.command or job.dtype or job.uses_symbols
-    changed = recast or overruled or bool(told and plan.vocabularies != old)
-    record(plan, changed, dtype, uncast, None if checked else checkpoint)
-    plan.result.trainer_state = with_task_dictionaries(plan.result.trainer_state, plan.vocabularies)
-    _warn_of_idle_options(plan, job, recast)
-    plan.report.warnings += [problem[0].upper() + problem[1:] for problem in unsafe_settings(plan.result.trainer_state)]
-    if checkpoint.optimizer is not None:
-        named = isinstance(plan.result.optimizer, OptimizerState)
-        (plan.report.reset if plan.result.optimizer is None else plan.report.carried).append(
-            "optimizer state" + (f" (update {checkpoint.updates})" if named else "")
+    def seal(side: str, name: str) -> Seal:
+        same = (
+            old.vocabularies.get(side) == plan.vocabularies[side] and source.weights.get(name) == result.weights[name]
         )
-    if checkpoint.ema:
-        (plan.report.carried if plan.result.ema else plan.report.reset).append("EMA weights")
+        return old.seals[side] if same and side in old.seals and not checked else seal_of(result.weights[name])
+
+    seals = {side: seal(side, name) for side, name in sealed(result.weights).items() if side in plan.vocabularies}
+    named = __version__, digest.hexdigest()[:16], list(dict.fromkeys([*old.rules, *rules]))
+    return Provenance(*named, dict(plan.vocabularies), dict(result.ties), old.foreign, seals, old.moved_settings)
+
+
+def finished(plan: Plan, dtype: str | None, checked: bool, salt: object = None) -> Plan:
+    """Return the plan with its result in that dtype, and with our record. The record stays if nothing has changed."""
+    model, report, old = plan.model, plan.report, plan.result.provenance
+    result = _in_dtype(plan.result, dtype) if dtype else plan.result
+    rules = [rule for rule in report.rules if rule != KEEP_NAMES[0]]
+    recast = {t.dtype for t in result.weights.values()} != {t.dtype for t in plan.result.weights.values()}
+    changed = salt or recast or rules or plan.changes_rows or report.new or report.unused
+    told = checked or model.options.from_dict or model.options.from_langs
+    if (
+        old is None
+        or changed
+        or {*map(frozenset, groups(old.ties))} != {*map(frozenset, groups(result.ties))}
+        or any(
+            plan.vocabularies.get(side) != old.vocabularies.get(side)
+            for side in {**old.vocabularies, **(plan.vocabularies if told else {})}
+        )
+    ):
+        old = _new_record(plan, rules, (dtype, salt), checked)
+    moved = {key: model.stored[key] for key in ANY_TRAINING if key in model.changed}
+    moved.update({each.place: each.value for each in model.found(Standing.MOVED)})
+    record = dataclasses.replace(old, moved_settings={**moved, **old.moved_settings})
+    return plan.with_result(with_task_dictionaries(dataclasses.replace(result, provenance=record), plan.vocabularies))
+
+
+def convert(model: Model, job: Job, revise: Revise | None = None, uses_symbols: bool = False) -> Plan:
+    """Return a plan that is ready to be written. `uses_symbols` is whether the output names the rows' symbols."""
+    checked = bool(uses_symbols or revise or job.command or job.dtype or job.to_dict or job.to_langs)
+    plan = _with_command(model, job, job.command) if job.command else _without_command(model, job, revise, checked)
+    dtypes, source, report = (
+        {t.dtype for t in learned(plan.result.weights).values() if is_float(t.dtype)},
+        model.checkpoint,
+        plan.report,
+    )
+    # fairseq saves its shards in float32.
+    plan = finished(plan, job.dtype or ("float32" if job.command and job.world_size else None), checked)
+    idle = {
+        "--dtype": dtypes == {job.dtype},
+        "--to-dict": job.to_dict and not plan.changes_rows,
+        "--to-langs": job.to_langs and not plan.changes_rows,
+        "--new-rows": job.given.get("new_rows") and not any(rows.added for rows in report.vocabularies),
+    }
+    if any(idle.values()):
+        report.warnings.append(
+            f"{few([flag for flag in idle if idle[flag]])} changes nothing: the file is that way already."
+        )
+    report.warnings += map(sentence, unsafe_settings(plan.result.trainer_state))
+    if source.optimizer is not None:
+        update = f" (update {source.updates})" if isinstance(plan.result.optimizer, OptimizerState) else ""
+        (report.reset if plan.result.optimizer is None else report.carried).append(f"optimizer state{update}")
+    if source.ema:
+        (report.carried if plan.result.ema else report.reset).append("EMA weights")
     return plan
+
+
+def plan_beside(model: Model, keep_optimizer: bool = False) -> Plan:
+    """Return the plan of one of several checkpoints. The `from-` options describe those that record no symbols."""
+    record, weights, options = model.checkpoint.provenance, model.checkpoint.weights, model.options
+    seals = record.seals if record else {}
+    if (
+        record
+        and record.vocabularies
+        and all(holds(seals[s], weights[n]) for s, n in sealed(weights).items() if s in seals)
+    ):
+        unknown_words = any(known.words is None for known in record.vocabularies.values())
+        options = dataclasses.replace(options, from_dict=options.from_dict if unknown_words else (), from_langs=None)
+    request = Request("convert", None, keep_optimizer, keep_optimizer, "--weights-only", uses_symbols=True)
+    return make_plan(dataclasses.replace(model, options=options), request)
+
+
+def row_maps(plan: Plan, reference: Plan) -> dict[str, RowMap]:
+    """Return, for each tensor whose symbols both know, where `plan` has each of the reference's rows."""
+    maps = {}
+    for rows in reference.report.vocabularies:
+        source, target = plan.vocabularies.get(rows.sides[0]), reference.vocabularies[rows.sides[0]]
+        # Words that are only counted can be matched by position, and only if they are as many.
+        if source is not None and (source.word_count == target.word_count or (source.words and target.words)):
+            found = RowMap(source, target, rows.sides[0])
+            fitting = {name for name, tensor in plan.result.weights.items() if tensor.shape[:1] == (len(source),)}
+            maps.update({name: found for name in rows.tensors if name in fitting})
+    return maps

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +10,10 @@ from ...catalog import tasks
 from ...catalog.family import LABELS
 from ...checkpoint.objects import StoredDictionary
 from ...checkpoint.symbols import Vocabulary
+from ...checkpoint.value import Checkpoint
 from ...errors import UpgradeError
 from ...options import check_dictionary_count
-from ...vocabulary.nearby_files import as_list, path_for
+from ...vocabulary.surroundings import as_list, path_for
 from ...vocabulary.text_files import parse_languages, read_dictionary
 from .job import Job
 
@@ -70,33 +70,32 @@ class Revision:
         base = self.new_words(side) or Vocabulary(source.word_count, source.words)
         return with_appended(base, source, () if task and not task.has_languages else codes, self.settings)
 
-    def moved_paths(self) -> dict[str, Any]:
-        sides = {"source_dict": "source", "target_dict": "target", "fixed_dictionary": "target"}
-        named = [key for key in sides if self.paths and self.settings.get(key)]
-        return {key: os.path.abspath(str(self._path(sides[key]))) for key in named}
 
-
-def language_settings(settings: Mapping[str, Any], vocabulary: Vocabulary | None) -> dict[str, Any]:
-    """The changes after which the stored task appends these languages, and needs no file to do so."""
-    task = tasks.task_of(settings)
-    codes = tasks.without_blocks(vocabulary.codes) if vocabulary else []
-    if not (codes and task and task.langs):
-        return {}
-    if task.langs is str:
-        return {"langs": ",".join(codes), **({task.switch: True} if task.switch else {})}
-    pairs = tasks.listed(settings.get("lang_pairs"))
-    kept = [pair for pair in pairs if set(pair.split("-")) <= set(codes)] or [f"{codes[0]}-{codes[-1]}"]
-    return {"langs": codes, "lang_dict": None, **({} if kept == pairs else {"lang_pairs": ",".join(kept)})}
-
-
-def with_task_dictionaries(envelope: dict[str, Any], vocabularies: Mapping[str, Vocabulary]) -> dict[str, Any]:
+def with_task_dictionaries(checkpoint: Checkpoint, vocabularies: Mapping[str, Vocabulary]) -> Checkpoint:
     """Speech tasks store their dictionary in the file, and fairseq takes that one before any other."""
-    state = dict(envelope.get("task_state") or {})
+    state = dict(checkpoint.task_state)
     for side, vocabulary in vocabularies.items():
         keys = (f"{side}_dictionary", "dictionary", "dictionaries")
         key = next((key for key in keys if state.get(key) and side != LABELS), "")
-        stored = as_list(state.get(key))
+        stored = [StoredDictionary.of_length() if isinstance(each, list) else each for each in as_list(state.get(key))]
         if len(stored) == 1 and isinstance(stored[0], StoredDictionary) and vocabulary.words is not None:
             new = stored[0].with_symbols(vocabulary.symbols)
             state[key] = [new] if isinstance(state[key], list) else new
-    return {**envelope, "task_state": state} if state else envelope
+    return checkpoint.with_state(task_state=state) if state else checkpoint
+
+
+def require_words(vocabulary: Vocabulary | None) -> tuple[str, ...]:
+    if vocabulary is None or vocabulary.words is None:
+        raise UpgradeError(
+            "nothing says which symbols its rows stand for. Pass the dictionary that it was trained with, "
+            "--from-dict FILE, and if it has language rows, --from-langs LIST."
+        )
+    return vocabulary.words
+
+
+def rebuilt(source: Vocabulary, words: Sequence[str], revision: Revision) -> Vocabulary:
+    """Return other words, before the languages and the tail that the stored task builds."""
+    task, base = tasks.task_of(revision.settings), Vocabulary(len(words), tuple(words))
+    if task and source.languages and not task.has_languages:  # they are lines of the dictionary
+        return base.followed_by(source.languages, source.tail)
+    return with_appended(base, source, revision.codes_for(source), revision.settings)

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable
 
-from ...checkpoint.value import Checkpoint
 from ...errors import UpgradeError
 from ...report import Report, few
 from ...storage.atomic import Advance, Destination, Part, sync, writing
 from ...storage.checksums import Stretch
 from ...storage.inputs import Region, pool_stretches, stretches_of
+from ..plan.make import Plan
 
 
 def launched_rank() -> tuple[int, int]:
@@ -23,22 +23,6 @@ def launched_rank() -> tuple[int, int]:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return 0, 1
     return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-
-
-def text_part(names: Sequence[str], text: str) -> Part:
-    """One text under several names."""
-
-    def write(folder: Path, advance: Advance) -> None:
-        for name in names:
-            (folder / name).parent.mkdir(exist_ok=True)
-        (folder / names[0]).write_bytes(text.encode())
-        for name in names[1:]:
-            try:
-                os.link(folder / names[0], folder / name)
-            except OSError:  # not every file system has links
-                (folder / name).write_bytes(text.encode())
-
-    return write
 
 
 def _verify(regions: Sequence[Region]) -> None:
@@ -51,7 +35,7 @@ def _verify(regions: Sequence[Region]) -> None:
 class Output:
     destination: Destination
     report: Report
-    sources: Sequence[Checkpoint]
+    plans: Sequence[Plan]
     parts: Sequence[Part]
     nbytes: int
     # What is done in the staging folder once all the parts are there.
@@ -66,7 +50,7 @@ class Output:
 
     @property
     def _checksummed(self) -> list[Region]:
-        return [r for source in self.sources for file in source.files for r in file.regions if r.crc is not None]
+        return [r for plan in self.plans for file in plan.result.files for r in file.regions if r.crc is not None]
 
     def check(self, report: str | None, dry_run: bool) -> None:
         """Refuse now what would otherwise be refused after the work."""

@@ -12,8 +12,11 @@ from ...catalog.optimizers import KINDS
 from ...catalog.tasks import listed
 from ...checkpoint.value import Checkpoint, OptimizerState
 from ...errors import UpgradeError
-from ...options import Options
+from ...options import PYTHON, Options
 from ...report import Report
+from ..model.changes import check_keys
+from ..model.identify import identify
+from ..model.model import Model
 from ..plan.request import Request
 from ..plan.target import OptimizerTarget, Target
 from .cluster import Cluster
@@ -32,16 +35,15 @@ def target_of(model: LiveModel, settings: dict[str, Any], task: Any = None) -> T
 
 def load_weights(
     model: nn.Module,
-    checkpoint: Checkpoint,
-    options: Options,
+    source: Model,
     action: str,
     settings: dict[str, Any],
     task: Any = None,
     unfilled: Unfilled | None = None,
 ) -> Report:
-    """In this process alone. `unfilled` is what the model was built under, if anything."""
+    """Fill the model in this process alone. `unfilled` is what the model was built under, if anything."""
     loading = Loading(LiveModel(model), Cluster(alone=True))
-    loading.plan(checkpoint, lambda _: (options, Request(action, target_of(loading.model, settings, task))))
+    loading.plan(source.checkpoint, lambda _: (source, Request(action, target_of(loading.model, settings, task))))
     if unfilled is None:
         loading.fill_model()
     else:
@@ -74,12 +76,13 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any 
     sharded, all its ranks must call, and each reads only its part. `options` are the plugin's, such as
     `allow_new="*.adapter.*"`. Raises UpgradeError on every rank.
     """
-    chosen = Options.of(options, prefix="")
+    chosen = Options.of(options, PYTHON)
     live = LiveModel(model)
     loading = Loading(live, _cluster_of(live))
     inner = getattr(optimizer, "optimizer", optimizer)  # fairseq's wrap torch's
 
-    def prepare(checkpoint: Checkpoint) -> tuple[Options, Request]:
+    def prepare(checkpoint: Checkpoint) -> tuple[Model, Request]:
+        check_keys(chosen, [checkpoint])
         arguments = vars(live.modules[""]).get("args")
         target = target_of(live, dict(vars(arguments)) if isinstance(arguments, Namespace) else {})
         if inner is not None:
@@ -90,7 +93,9 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any 
             world_size = max(slot.world_size for slot in slots)
             scaled, blocks = getattr(inner, "use_fp16_stats", False), [slot.block for slot in slots]
             target.optimizer = OptimizerTarget(kind, world_size=world_size, scaled=scaled, blocks=blocks)
-        return chosen, Request("load", target, keep_optimizer=inner is not None, without_optimizer="optimizer=None")
+        return identify(checkpoint, chosen, built=()), Request(
+            "load", target, keep_optimizer=inner is not None, without_optimizer="optimizer=None"
+        )
 
     loading.plan(source := os.fspath(path), prepare)
     state = loading.result.optimizer

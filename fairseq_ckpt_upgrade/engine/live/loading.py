@@ -21,6 +21,7 @@ from ...storage.atomic import Destination
 from ...storage.inputs import close_all
 from ...tensors.lazy import LazyTensor, Weights
 from ...tensors.torch_bridge import from_torch
+from ..model.model import Model
 from ..plan.make import make_plan
 from ..plan.request import Request
 from . import meta
@@ -94,26 +95,24 @@ class Loading:
             (whole.view(-1) if isinstance(place, slice) else whole)[place] = values
         return from_torch(whole)
 
-    def plan(self, source: str | Checkpoint, prepare: Callable[[Checkpoint], tuple[Options, Request]]) -> None:
+    def plan(self, source: str | Checkpoint, prepare: Callable[[Checkpoint], tuple[Model, Request]]) -> None:
         """`prepare` runs on one rank. Nothing of the model has changed if this raises."""
 
         def work() -> _Shared:
             checkpoint = read_checkpoint(source, self.transfer, experts=False) if isinstance(source, str) else source
-            options, request = prepare(checkpoint)
+            model, request = prepare(checkpoint)
             assert request.target is not None
             runner = MethodRunner(self.model, request.target, self._initial)
             request.target.own_methods = runner.run_methods
-            plan = make_plan(checkpoint, options, request)
-            result = plan.result
-            stale = checkpoint.weights if request.action == "resume" and plan.report.keeps_names else {}
-            unfilled = [name for name in meta.names_on_meta(self.model) if name not in result.weights]
-            result.weights.update(meta.initial_values(self.model, unfilled))
-            result.weights = with_duplicates(result.weights, list(request.target.tensors), stale)
-            result.ema = {key: with_duplicates(values, list(result.weights), {}) for key, values in result.ema.items()}
-            if result.provenance is not None:
-                result.provenance = dataclasses.replace(result.provenance, vocabularies={}, foreign={})
+            plan = make_plan(model, request)
+            stale = checkpoint.weights if request.action == "resume" and plan.keeps_names else {}
+            unfilled = [name for name in meta.names_on_meta(self.model) if name not in plan.result.weights]
+            weights = {**plan.result.weights, **meta.initial_values(self.model, unfilled)}
+            weights = with_duplicates(weights, list(request.target.tensors), stale)
+            ema = {key: with_duplicates(values, list(weights), {}) for key, values in plan.result.ema.items()}
+            result = dataclasses.replace(plan.result.with_record(vocabularies={}, foreign={}), weights=weights, ema=ema)
             portable = _with_tensors(result, self.transfer.portable)
-            return _Shared(portable, plan.report, options, runner.edits, self.transfer.owners)
+            return _Shared(portable, plan.report, model.options, runner.edits, self.transfer.owners)
 
         self.transfer.elect(source if isinstance(source, str) else source.path)
         shared = self.cluster.lead(self.transfer.leader, work)

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...formats.fairseq_file.shards import Disk
 from ...formats.torch_file.reader import TorchFile
-from ...sources.opening import exists
+from ...sources.location import exists
 from ...storage.checksums import Stretch
 from ...storage.inputs import InputFile, Region, blaming, pool_stretches, regions_of, stretches_of
 from ...tensors.derived import Derived

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from collections.abc import Mapping
@@ -14,10 +15,13 @@ from ...catalog.fields import fields_of
 from ...catalog.renamed import INITIALISING, todays_architecture, todays_task, without_files
 from ...catalog.sizes import Shapes
 from ...catalog.structure import Structure, measure
+from ...checkpoint.settings import stored_groups
 from ...checkpoint.symbols import Vocabulary
 from ...errors import printable
 from ...options import flag_name
 from ...report import fold
+from .model import Model
+from .nested import nested_in
 
 # By setting name. True is a flag without a value, and False is its absence.
 Flags = Dict[str, Any]
@@ -95,6 +99,25 @@ def hydra_group(group: str, name: Any, flags: Flags) -> str:
         return f"{group}={name} {overrides(flags, group)}".strip()
     pairs = ",".join(f"{key}:{text}" for key, text in _spelled_for_hydra({"_name": name, **flags}).items())
     return shlex.quote(f"+{group}={{{pairs}}}")
+
+
+def flags_of(model: Model, ties: Mapping[str, str], known: Vocabulary | None, model_only: bool) -> str:
+    """Return the command line that builds the file's model and, unless `model_only`, its task."""
+    shapes, structure = {name: tensor.shape for name, tensor in model.weights.items()}, model.structure
+    # The other repairs make a stored file load, and would give a new run another model than the file's.
+    pair = {key: value for key, value in (model.data.changes if model.data else {}).items() if key.endswith("_lang")}
+    settings, source = {**model.stored, **pair}, model.checkpoint
+    arch, task = architecture(structure, settings), {} if model_only else task_flags(settings, known, shapes)
+    built = structure.settings(shapes, ties, settings, stored_groups(source.trainer_state).get("model", ()))
+    if nested := nested_in(source.weights):
+        found = model.files[0] if model.files else source.path if nested.settings else settings.get(nested.path)
+        built[nested.path] = found and os.path.abspath(found)
+    if not (structure.main and structure.main.hydra):
+        return command_line({"arch": arch, **task, **built})
+    if model_only:
+        return hydra_group("model", arch, built)
+    built = {key: value for key, value in built.items() if key not in tasks.GIVEN_TO_MODELS}
+    return f"{hydra_group('task', task.pop('task'), task)} {hydra_group('model', arch, built)}"
 
 
 def differences(file: Flags, model: Flags) -> Flags:

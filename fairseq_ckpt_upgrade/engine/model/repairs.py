@@ -1,161 +1,166 @@
-"""Stored settings that have gone stale, repaired where their meaning is clear. The plugin and the tool share this."""
+"""The ordered index of repairs to stored settings. Each changes only what has one clear meaning.
+
+To add one: write a function here that takes the `Repairing`, and list it in `REPAIRS`.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...catalog import fields, stale, tasks
+from ...catalog import tasks
 from ...catalog.family import Nested
-from ...catalog.renamed import settings_to_repair
-from ...catalog.rules.index import BUILT_IN, QUANTIZATION, apply_built_in
+from ...catalog.registered import ANY_TRAINING
+from ...catalog.renamed import INITIALISING, contradicted_settings, renamed_settings, without_files
+from ...catalog.rules.index import BUILT_IN, QUANTIZATION
 from ...catalog.rules.legacy import Context
 from ...catalog.structure import Structure, measure
-from ...checkpoint.settings import as_envelope, read_settings, with_settings
+from ...checkpoint.settings import read_settings, with_settings
 from ...checkpoint.ties import shared_storage
 from ...checkpoint.value import Checkpoint
-from ...report import few
-from ...vocabulary.data_folder import DataFolder
-from . import data_files as moved_paths
-from .nested import as_held, find_pretrained, held_settings, nested_in, with_passed
-from .stale_keys import FieldsOf, without_stale_keys
+from ...options import Options
+from ...tensors.lazy import Weights
+from .accounting import account
+from .data_files import is_gone, stand_ins
+from .model import Finding, Reader
+from .nested import as_held, find_pretrained, held_settings, nested_in, pretrained_part, with_passed
 
 
 @dataclass
-class Repair:
-    """What is asked, and after `run` what was done."""
+class Repairing:
+    """A model while it is being identified."""
 
-    # With the repairs made so far.
     checkpoint: Checkpoint
-    # Settings that the user gives, by name. They are never repaired.
-    given: Mapping[str, Any] = field(default_factory=dict)
-    # The fairseq that will read the result. 0.12.2, unless it is here to ask.
-    fields_of: FieldsOf = fields.fields_of
-    # The pretrained file, where the user names it.
-    pretrained: str | None = None
-    # Whether the stored task will be set up, and the only folders that may have its dictionaries.
-    with_task: bool = True
-    folders: Sequence[str] | None = None
-    # The files that gave a model its first values then no longer fit it.
-    has_new_rows: bool = False
-
-    # Each setting with its new value, and those that were dropped. A pretrained model's have a prefix.
+    options: Options
+    reader: Reader
+    # The groups that the reader will build from the stored settings: the model, its task, or neither.
+    built: Collection[str]
+    # What the caller passes to fairseq itself. It is never repaired.
+    overrides: Mapping[str, Any]
+    weights: Weights
+    structure: Structure
     changed: dict[str, Any] = field(default_factory=dict)
-    dropped: list[str] = field(default_factory=list)
-    # Why that fairseq would compute something else.
-    obstacles: list[str] = field(default_factory=list)
-    # The pretrained model whose settings are nowhere.
+    findings: list[Finding] = field(default_factory=list)
     unfound: Nested | None = None
-    data: DataFolder | None = None
     files: list[str] = field(default_factory=list)
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {**self.checkpoint.settings, **self.given}
-
-    def _store(self, state: dict[str, Any]) -> None:
-        self.checkpoint = dataclasses.replace(self.checkpoint, trainer_state=state)
+        return {**self.checkpoint.settings, **self.overrides}
 
     def change(self, changes: Mapping[str, Any]) -> None:
         stored = self.checkpoint.settings.items()
-        new = {key: value for key, value in changes.items() if key not in self.given and (key, value) not in stored}
+        new = {key: value for key, value in changes.items() if key not in self.overrides and (key, value) not in stored}
         self.changed.update(new)
-        self._store(with_settings(self.checkpoint.trainer_state, new))
+        self.checkpoint = self.checkpoint.with_settings(new)
 
-    def _without_stale_keys(self, envelope: dict[str, Any], prefix: str, groups: Sequence[str]) -> dict[str, Any]:
-        cleared = {key: None for key, value in self.given.items() if value is None}
-        envelope, found = without_stale_keys(with_settings(envelope, cleared), self.fields_of, groups)
-        self.dropped += [prefix + each.place for each in found if not each.needs]
-        self.obstacles += stale.removed_features({**read_settings(envelope), **self.given}) + [
-            f"its stored {prefix}{place} is {value}, which this fairseq lacks, and which may change what the model "
-            f"computes. It needs {needs}."
-            for place, value, needs in found
-            if needs
-        ]
-        return envelope
 
-    def _ties_as_they_are(self) -> dict[str, Any]:
-        """Quantization replaces one name of a tie, and the others go on training by themselves."""
-        context = Context(self.checkpoint.settings)
-        if not any(BUILT_IN[QUANTIZATION](self.checkpoint.weights, context)):
-            return {}
-        weights, _ = apply_built_in(self.checkpoint.weights, context)
-        shapes = {name: tensor.shape for name, tensor in weights.items()}
-        if (main := Structure(weights).main) is None:
-            return {}
-        found = measure(main.ties, shapes, {**self.checkpoint.ties, **shared_storage(weights)}, {})
+def take_todays_names(model: Repairing) -> None:
+    model.change(renamed_settings(model.checkpoint.settings))
+
+
+def build_what_the_tensors_show(model: Repairing) -> None:
+    model.change(contradicted_settings(model.checkpoint.settings, model.checkpoint.weights))
+
+
+def untie_quantized_matrices(model: Repairing) -> None:
+    """Quantization replaces one name of a tie, and the others go on training by themselves."""
+    source, main = model.checkpoint, model.structure.main
+    if main and any(BUILT_IN[QUANTIZATION](source.weights, Context(source.settings))):
+        shapes = {name: tensor.shape for name, tensor in model.weights.items()}
+        found = measure(main.ties, shapes, {**source.ties, **shared_storage(model.weights)}, {})
         found.update({tie.implied_by: False for tie in main.ties if tie.implied_by and not found[tie.when]})
-        return {key: value for key, value in found.items() if value != bool(self.settings.get(key))}
+        model.change({key: value for key, value in found.items() if value != bool(model.settings.get(key))})
 
-    def _repair_nested(self, nested: Nested) -> None:
-        outer = self.checkpoint
-        if (held := held_settings(outer, nested)) is None:
-            found = find_pretrained(outer, nested, self.pretrained or self.given.get(nested.path))
-            if found is None:
-                self.unfound = nested if nested.settings else None
-                return
-            self.files += [file.path for file in found.files]
-            if not nested.settings:
-                moved = found.path != self.settings.get(nested.path)
-                self.change({nested.path: os.path.abspath(found.path)} if moved else {})
-                return
-            held = as_envelope(as_held(outer, with_passed(outer, nested, found.trainer_state)))
-            self.changed[nested.settings] = f"those of {found.path}"
-        prefix = f"{nested.settings}."
-        changes = settings_to_repair(read_settings(held), ())
-        self.changed.update({prefix + key: value for key, value in changes.items()})
-        held = self._without_stale_keys(with_settings(held, changes), prefix, ("model", "task"))
-        stored = held["cfg"] if "cfg" in held else as_held(outer, held)
-        self._store(with_settings(outer.trainer_state, {nested.settings: stored}))
 
-    def _repair_paths(self) -> None:
-        self.change(moved_paths.without_initialisers(self.settings, self.given, only_gone=not self.has_new_rows))
-        if self.with_task:
-            self.data, changes = moved_paths.find_data(self.checkpoint, self.settings, self.given, self.folders)
-            self.change(changes)
-            self.change(moved_paths.find_files(self.checkpoint, self.settings, self.given))
-        task = tasks.task_of(self.settings)
-        has_files = not self.with_task or (self.data is not None and not self.data.lacking)
-        if task and task.sized_by and (sizing := moved_paths.sizing_dictionaries(self.checkpoint, task, has_files)):
-            self.changed["task_state.dictionaries"] = f"stand-ins as long as {task.sized_by}"
-            state = {**self.checkpoint.task_state, "dictionaries": sizing}
-            self._store({**self.checkpoint.trainer_state, "task_state": state})
+def replace_unregistered_training(model: Repairing) -> None:
+    """The name of a user's own criterion goes into our record, and comes back for a fairseq that has it."""
+    source = model.checkpoint
+    moved = source.provenance.moved_settings if source.provenance else {}
+    for key, stand_in in ANY_TRAINING.items() if source.trainer_state.get("args") else ():
+        name = moved.get(key, stand_in) if model.settings.get(key) == stand_in else model.settings.get(key)
+        if isinstance(name, str) and model.built and not model.reader.registers(key, name):
+            model.change({key: stand_in})
+        elif key in moved:
+            model.change({key: name})
 
-    def run(self) -> Repair:
-        if not self.checkpoint.settings:
-            return self
-        self.change(settings_to_repair(self.checkpoint.settings, self.checkpoint.weights))
-        self.change(self._ties_as_they_are())
-        groups = ("model", "task") if self.with_task else ("model",)
-        self._store(self._without_stale_keys(self.checkpoint.trainer_state, "", groups))
-        if nested := nested_in(self.checkpoint.weights):
-            self._repair_nested(nested)
-        self._repair_paths()
-        return self
 
-    def lacking_pretrained(self, fix: str) -> list[str]:
-        """The problem, if there is one. `fix` is how the user names a file, with `{}` for the setting."""
-        if self.unfound is None:
-            return []
-        path, held = self.unfound.path, self.unfound.settings
-        return [
-            f"it holds no {held}, the settings of the pretrained model inside it, and its {path} is not here "
-            f"({self.settings.get(path)}). Name the file that it was finetuned from: pass {fix.replace('{}', path)}."
-        ]
+def switch_off_what_it_predates(model: Repairing) -> None:
+    """If `args` lack these, fairseq gives the task `bool("${common.tpu}")`, which is on."""
+    lacking = [key for key in ("tpu", "use_plasma_view") if key not in model.checkpoint.settings]
+    model.checkpoint = model.checkpoint.with_settings(dict.fromkeys(lacking, False))
 
-    def notes(self, before: Mapping[str, Any]) -> list[str]:
-        changed = [
-            f"The stored {key} was {before[key]}, and is read as {value}."
-            if before.get(key) is not None
-            else f"The stored {key} is read as {value}."
-            for key, value in self.changed.items()
-        ]
-        return [*changed, *self.dropped_note]
 
-    @property
-    def dropped_note(self) -> list[str]:
-        note = f"Stored settings that fairseq lacks and that change no output were dropped: {few(self.dropped, 99)}."
-        return [note] * bool(self.dropped)
+def keep_one_list_of_languages(model: Repairing) -> None:
+    """The multilingual task refuses two lists, so the caller's replaces the stored one of either form."""
+    forms = ("langs", "lang_dict")
+    task = tasks.task_of(model.settings)
+    takes_both = task.langs is list if task else "lang_dict" in model.settings
+    if takes_both and any(map(model.overrides.get, forms)):
+        model.change({key: None for key in forms if model.settings.get(key)})
+
+
+def account_for_every_key(model: Repairing) -> None:
+    envelope, model.findings = account(model.checkpoint.trainer_state, model.structure.name, model.reader, model.built)
+    model.checkpoint = model.checkpoint.with_state(**envelope)
+
+
+def hold_the_pretrained_settings(model: Repairing) -> None:
+    outer = model.checkpoint
+    if not model.built or (nested := nested_in(outer.weights)) is None or held_settings(outer, nested):
+        return
+    if (found := find_pretrained(outer, nested, model.options.pretrained or model.overrides.get(nested.path))) is None:
+        model.unfound = nested if nested.settings else None
+        return
+    model.files += [file.path for file in found.files]
+    if nested.settings:
+        model.checkpoint = outer.with_settings(
+            {nested.settings: as_held(outer, with_passed(outer, nested, found.trainer_state))}
+        )
+        model.changed[nested.settings] = f"those of {found.path}"
+    elif found.path != model.settings.get(nested.path):
+        model.change({nested.path: os.path.abspath(found.path)})
+
+
+def repair_the_pretrained_settings(model: Repairing) -> None:
+    outer = model.checkpoint
+    if (nested := nested_in(outer.weights)) and (held := held_settings(outer, nested)):
+        prefix, changes = f"{nested.settings}.", renamed_settings(read_settings(held))
+        model.changed.update({prefix + key: value for key, value in changes.items()})
+        family = Structure(pretrained_part(outer).weights).name
+        held, findings = account(with_settings(held, changes), family, model.reader, model.built and BOTH, prefix)
+        model.findings += findings
+        model.checkpoint = outer.with_settings(
+            {nested.settings: held["cfg"] if "cfg" in held else as_held(outer, held)}
+        )
+
+
+def drop_lost_initialisers(model: Repairing) -> None:
+    lost = [key for key in INITIALISING if is_gone(model.settings.get(key)) and key not in model.overrides]
+    model.change(without_files(lost))
+
+
+def size_the_pretrained_clusters(model: Repairing) -> None:
+    """A finetuned model is built with the clusters of its pretraining, of which only the number counts."""
+    source, task = model.checkpoint, tasks.task_of(model.settings)
+    if task and task.sized_by not in source.weights and (sizing := stand_ins(source, task)):
+        model.changed["task_state.dictionaries"] = f"stand-ins as long as {task.sized_by}"
+        model.checkpoint = source.with_state(task_state={**source.task_state, "dictionaries": sizing})
+
+
+BOTH = ("model", "task")
+REPAIRS = (
+    take_todays_names,
+    build_what_the_tensors_show,
+    untie_quantized_matrices,
+    replace_unregistered_training,
+    switch_off_what_it_predates,
+    keep_one_list_of_languages,
+    account_for_every_key,
+    hold_the_pretrained_settings,
+    repair_the_pretrained_settings,
+    drop_lost_initialisers,
+    size_the_pretrained_clusters,
+)

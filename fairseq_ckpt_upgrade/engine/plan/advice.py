@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import fnmatch
-import shlex
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ...catalog.conventions import LENGTHS, SHAPELESS, SIZES
+from ...catalog.conventions import LENGTHS
 from ...catalog.families.heads import HEADS
 from ...catalog.family import pattern
 from ...catalog.renamed import todays_architecture
-from ...catalog.stale import removed_features
-from ...catalog.structure import Structure
+from ...catalog.settings.setting import COMPUTING, STRUCTURAL
+from ...catalog.structure import Structure, kind_of_setting
 from ...checkpoint.settings import as_envelope, read_settings
 from ...checkpoint.ties import shared_storage
+from ...errors import sentence
 from ...report import few, fold
 from ...tensors.lazy import Weights
 from ..model import flags
+from ..model.model import Standing
 from .request import Draft
 from .target import Target
 
@@ -30,7 +31,7 @@ class Misfits(NamedTuple):
 
 
 def _globs(names: Sequence[str], others: Collection[str]) -> str:
-    """Few globs that match `names` and none of `others`, quoted for a shell."""
+    """Return few globs that match `names` and none of `others`."""
     globs: list[str] = []
     for name in names:
         if not any(fnmatch.fnmatchcase(name, glob) for glob in globs):
@@ -38,14 +39,14 @@ def _globs(names: Sequence[str], others: Collection[str]) -> str:
             starred = ["*" if part.isdigit() else part for part in parts]
             options = [".".join(form[:n]) + ".*" for n in range(1, len(parts)) for form in (starred, parts)]
             globs.append(next((g for g in [*options, ".".join(starred)] if not fnmatch.filter(others, g)), name))
-    return shlex.quote(",".join(globs))
+    return ",".join(globs)
 
 
 def _by_flags(draft: Draft, target: Target, as_read: Weights, structure: Structure, misfits: Misfits) -> bool:
     """Whether other flags would build the file's model."""
     options = draft.options
     shapes = {name: tensor.shape for name, tensor in as_read.items()}
-    file = structure.settings(shapes, shared_storage(as_read), draft.checkpoint.settings)
+    file = structure.settings(shapes, shared_storage(as_read), draft.model.stored)
     shapes = {name: spec.shape for name, spec in target.tensors.items()}
     built, main = Structure(shapes), structure.main
     if main and not main.measurable and built.main is not main:
@@ -56,8 +57,9 @@ def _by_flags(draft: Draft, target: Target, as_read: Weights, structure: Structu
     sharing = tuple(tie.when for tie in structure.main.ties) if structure.main else ()
     ignored = sharing * (not misfits.untied) + LENGTHS * options.resize_positions
     differing = {key: value for key, value in flags.differences(file, model).items() if key not in ignored}
-    if not (any(misfits) and any(not SHAPELESS.fullmatch(key) or key.endswith("before") for key in differing)):
-        if shapeless := {k: v for k, v in differing.items() if SHAPELESS.fullmatch(k) and target.settings}:
+    shapeless = {key: value for key, value in differing.items() if kind_of_setting(key, structure.name) == COMPUTING}
+    if not (any(misfits) and any(key not in shapeless or key.endswith("before") for key in differing)):
+        if shapeless and target.settings:
             draft.report.warnings.append(
                 f"The command computes something else from the same weights: {flags.advice(shapeless, model, hydra)}"
             )
@@ -77,7 +79,7 @@ def _by_settings(draft: Draft, target: Target) -> list[str]:
     return [
         f"{key} is {value} in the file and {target.settings[key]} here"
         for key, value in draft.checkpoint.settings.items()
-        if SIZES.fullmatch(str(key)) and None not in (value, target.settings.get(key))
+        if kind_of_setting(key, None) in (STRUCTURAL, None) and value and target.settings.get(key) is not None
         if str(value) != str(target.settings[key])
     ]
 
@@ -85,11 +87,17 @@ def _by_settings(draft: Draft, target: Target) -> list[str]:
 def _warn_of_other_behaviour(draft: Draft, target: Target, structure: Structure) -> None:
     """Stored settings that no shape shows, and no flag of the command can match."""
     settings, warnings = draft.checkpoint.settings, draft.report.warnings
-    if draft.request.action != "decode":
-        warnings += [problem[0].upper() + problem[1:] for problem in removed_features(settings)]
+    found = draft.model.found(Standing.LACKING) if draft.request.action != "decode" else []
+    lacking = [each for each in found if target.settings.get(each.key) != each.value]
+    # A program builds its own model. And a finetune is the only way on for a feature that no fairseq has any more.
+    removed = draft.request.action == "finetune" and all(each.needs.startswith("fairseq 0.") for each in lacking)
+    if removed or draft.request.action == "load":
+        warnings += map(sentence, draft.model.refusing(lacking))
+    else:
+        draft.problems += draft.model.refusing(lacking)
     for nested in structure.main.nested if structure.main else ():
         file, model = (read_settings(as_envelope(each.get(nested.settings))) for each in (settings, target.settings))
-        if differing := [key for key in flags.differences(file, model) if SHAPELESS.fullmatch(key)]:
+        if differing := [key for key in flags.differences(file, model) if kind_of_setting(key, None) == COMPUTING]:
             warnings.append(
                 f"The command computes something else from the same weights: its {nested.path} has another "
                 f"{few(differing)} than the file's pretrained model had. Name that one, or this file."
@@ -98,7 +106,7 @@ def _warn_of_other_behaviour(draft: Draft, target: Target, structure: Structure)
 
 def explain(draft: Draft, target: Target, as_read: Weights, fitted: Weights, misfits: Misfits) -> None:
     """An option that drops trained weights, or leaves random ones, is named only where that may be what was meant."""
-    options, weights, settings = draft.options, draft.weights, draft.checkpoint.settings
+    options, weights, settings = draft.options, draft.weights, draft.model.stored
     missing, unused, misshapen, untied = misfits
     structure = Structure(as_read)
     unknown = flags.why_unknown(structure, settings)
@@ -117,7 +125,7 @@ def explain(draft: Draft, target: Target, as_read: Weights, fitted: Weights, mis
     meant = not (other_model or replaced or draft.request.action == "decode")
 
     def offer(text: str, option: str, names: list[str], others: Collection[str]) -> str:
-        return f" {text} {options.flag(option)} {_globs(names, others)}" if meant else ""
+        return f" {text} {options.spelled(option, _globs(names, others))}" if meant else ""
 
     if misshapen:
         first, also = misshapen[0], f"; also {fold(misshapen[1:], 2)}" * bool(misshapen[1:])

@@ -122,7 +122,7 @@ def _check_kind(draft: Draft, state: OptimizerState | UnnamedState, target: Targ
 def kept_layout(draft: Draft, ties: dict[str, str]) -> Layout | None:
     """The file's FSDP layout with today's shapes, unless a rule, an option or a script has changed its tensors."""
     layout, weights = draft.checkpoint.layout, draft.weights
-    if layout is None or not draft.report.keeps_names:
+    if layout is None or not draft.keeps_names:
         return None
     members = [member.name for member in layout.members if not copied_from(member.name, weights)]
     placed = {ties.get(name, name) for name in (*members, *layout.buffer_names)}
@@ -148,7 +148,7 @@ def _blocks_without_model(
         return None
     if checkpoint.layout is not None and kept_layout(draft, ties) is None:
         return None
-    return [reshaped(block, shapes) for block in state.blocks] if draft.report.keeps_names else None
+    return [reshaped(block, shapes) for block in state.blocks] if draft.keeps_names else None
 
 
 def reshaped(block: ParameterBlock, shapes: dict[str, tuple[int, ...]]) -> ParameterBlock:
@@ -187,7 +187,7 @@ def follow_optimizer(draft: Draft, weights: Weights, ties: dict[str, str]) -> Op
     for member in members:
         name, weight = member.name, weights.get(member.name)
         if name.startswith(CRITERION_PREFIX) or copied_from(name, target.tensors if target else weights):
-            if name in known and (name.startswith(CRITERION_PREFIX) or draft.report.keeps_names):
+            if name in known and (name.startswith(CRITERION_PREFIX) or draft.keeps_names):
                 entries[name] = known[name]
             continue
         try:

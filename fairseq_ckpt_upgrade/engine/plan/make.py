@@ -5,21 +5,22 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...catalog.conventions import FINAL_NORM
+from ...catalog.conventions import FINAL_NORM, LOST_NORMS, lost_from_ema
 from ...catalog.parts import NOT_IN_THIS_FAIRSEQ, has_experts
 from ...catalog.rules.index import QUANTIZATION, apply_built_in
 from ...catalog.rules.legacy import Context
 from ...catalog.rules.registry import REGISTERED, Registered
 from ...checkpoint.symbols import Vocabulary
 from ...checkpoint.ties import regrouped, same_values, shared_storage
-from ...checkpoint.value import LOST_NORMS, MODULE_VERSIONS, Checkpoint, is_bookkeeping, learned
+from ...checkpoint.value import MODULE_VERSIONS, Checkpoint, is_bookkeeping, learned
 from ...errors import UpgradeError, import_extra
-from ...options import Options
 from ...report import Report, fold
 from ...tensors.lazy import Origin, Weights
+from ..model.model import Model
 from . import edits
 from .check import fit
 from .follow_moments import follow_ema, follow_optimizer, kept_layout
@@ -28,8 +29,11 @@ from .request import Draft, Request
 from .target import Target
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
+    """Finished. Whatever writes it derives its own checkpoint from `result`, and adds only to the report."""
+
+    model: Model
     # Under the target's names. What it lacks keeps the model's own initialisation.
     result: Checkpoint
     report: Report
@@ -41,15 +45,24 @@ class Plan:
     evidence_files: list[str]
     # By side: why its rows could not be reordered.
     immovable: dict[str, str]
-    # As the file has them.
-    source_weights: Weights
+    # By side, the number of rows whose symbols nothing tells, and why.
+    unknown: dict[str, tuple[int, Sequence[str]]]
+    # Whether every parameter has its name and place still.
+    keeps_names: bool
+
+    @property
+    def changes_rows(self) -> bool:
+        return any(rows.moved or rows.added or rows.dropped for rows in self.report.vocabularies)
+
+    def with_result(self, result: Checkpoint) -> Plan:
+        return dataclasses.replace(self, result=result)
 
 
-def _with_origins(checkpoint: Checkpoint) -> Weights:
+def _with_origins(checkpoint: Checkpoint, believed: bool) -> Weights:
     """Label each tensor with its name. Tied names get one label, if their values really are equal."""
     weights: Weights = {name: Origin(name, tensor).whole() for name, tensor in checkpoint.weights.items()}
     for alias, name in checkpoint.ties.items():
-        if same_values(checkpoint.weights[name], checkpoint.weights[alias]):
+        if believed or same_values(checkpoint.weights[name], checkpoint.weights[alias]):
             weights[alias] = weights[name]
     return weights
 
@@ -87,7 +100,7 @@ def _upgrade(draft: Draft) -> None:
     """Built-in rules, the user's edits and hooks, then rows by symbol."""
     target = draft.request.target
     wanted = None if target is None or draft.options.rename else target.tensors
-    draft.weights, draft.report.rules = apply_built_in(draft.weights, Context(draft.checkpoint.settings, wanted))
+    draft.weights, draft.report.rules = apply_built_in(draft.weights, Context(draft.model.stored, wanted))
     upgraded = dict(draft.weights)
     edits.skip(draft)
     edits.rename(draft)
@@ -148,13 +161,17 @@ def _criterion(draft: Draft, target: Target) -> Weights:
     return {name: stored[name] for name in target.criterion if name not in wrong}
 
 
-def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Plan:
-    """Raises UpgradeError with every problem."""
+def make_plan(model: Model, request: Request) -> Plan:
+    """Return the plan, or raise UpgradeError with every problem."""
+    checkpoint, options = model.checkpoint, model.options
     if request.target is not None and has_experts(checkpoint.weights):
         raise UpgradeError(NOT_IN_THIS_FAIRSEQ, path=checkpoint.path)
     form = f"{checkpoint.shard_count} {checkpoint.form}" if checkpoint.shard_count else checkpoint.form
     report = Report(checkpoint.path, form, request.action, notes=[*checkpoint.notes], warnings=[*checkpoint.warnings])
-    draft = Draft(checkpoint, options, request, report, _with_origins(checkpoint), dict(checkpoint.attachments))
+    draft = Draft(model, request, report, _with_origins(checkpoint, request.only_shown), dict(checkpoint.attachments))
+    if request.target is None or request.action == "decode":  # otherwise the stored settings build nothing
+        report.notes += model.notes
+        report.warnings += model.warnings
     target = request.target
     result = dataclasses.replace(checkpoint, optimizer=None, ema={})
     try:
@@ -189,7 +206,7 @@ def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Pla
         raise UpgradeError(*draft.problems, path=checkpoint.path)
     if request.keep_ema:
         result.ema = follow_ema(draft, weights)
-        if lost := checkpoint.lost_from_ema:
+        if lost := lost_from_ema(checkpoint):
             report.warnings.append(
                 f"The EMA lacks {fold(lost)}, so the average of the final norms starts from the model's."
             )
@@ -197,4 +214,5 @@ def make_plan(checkpoint: Checkpoint, options: Options, request: Request) -> Pla
     result.weights = {name: tensor.resolved() for name, tensor in weights.items()}
     names = list(target.tensors if target else weights)
     symbols = draft.vocabularies, draft.dictionaries
-    return Plan(result, report, *symbols, names, draft.evidence_files, draft.immovable, checkpoint.weights)
+    files = [*draft.evidence_files, *model.files]
+    return Plan(model, result, report, *symbols, names, files, draft.immovable, draft.unknown, draft.keeps_names)

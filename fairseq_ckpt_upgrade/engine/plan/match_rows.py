@@ -13,7 +13,7 @@ from ...checkpoint.symbols import Vocabulary
 from ...errors import UpgradeError
 from ...report import RowReport, few, fold
 from ...tensors.lazy import LazyTensor, Weights
-from ...vocabulary.evidence import Evidence, find_symbols
+from ...vocabulary.evidence import Evidence
 from ...vocabulary.row_map import RowMap, copies_in
 from ..model import flags
 from .request import Draft
@@ -127,9 +127,11 @@ def _place_users_own(draft: Draft, structure: Structure, matched: list[tuple[_Si
 
 
 def _check_decodable(draft: Draft, rows: RowMap) -> None:
-    stored = flags.command_line(flags.task_flags(draft.checkpoint.settings, rows.source, {}))
+    stored = flags.command_line(flags.task_flags(draft.model.stored, rows.source, {}))
     advice = f"Decode with the dictionary and the flags that it was trained with: {stored}"
     if invented := rows.invented():
+        if rows.source.word_count == rows.target.word_count and not rows.moved:
+            advice += f". If you only renamed rows, name that dictionary: {draft.options.spelled('from_dict', 'FILE')}"
         raise UpgradeError(f"the file has no row for {few(invented)}, and decoding never invents one. {advice}")
     if rows.source.languages and not rows.target.languages and set(rows.source.languages) <= set(rows.dropped):
         raise UpgradeError(
@@ -150,7 +152,7 @@ def _establish(draft: Draft, side: _Side, upgraded: Weights, wanted: Vocabulary 
     edited = any(upgraded.get(name) != draft.weights[name] for name in side.movable)
     checked = request.uses_symbols or request.revise is not None or edited
     details = {"target": wanted, "target_lists": request.target_lists, "checked": checked}
-    found = find_symbols(draft.checkpoint, upgraded, side.in_file, side.rows, draft.options, **details)
+    found = draft.model.symbols(side.in_file, side.rows, upgraded, decodes=request.action == "decode", **details)
     source = found.vocabulary
     revised = request.revise(side.name, source) if request.revise and side.name != LABELS else wanted or source
     return RowMap(source, revised, side.name), found
@@ -189,6 +191,7 @@ def _match_sides(draft: Draft, upgraded: Weights, sides: list[_Side]) -> list[tu
                 draft.explained.update(names)
             else:  # no row changes, so no evidence is needed
                 report.notes.append(f"The symbols of {fold(names)} are not known, and are not recorded.")
+                draft.unknown[side.name] = side.rows, error.problems
             continue
         rows, described, found = done[key]
         matched.append((side, rows, described))
@@ -208,7 +211,7 @@ def match_rows(draft: Draft, upgraded: Weights) -> None:
     structure = Structure([*upgraded, *draft.weights])
     sides = _sides(draft, upgraded, structure)
     if not any(side.rows for side in sides):
-        if draft.request.revise and not draft.request.keeps_rows:
+        if draft.request.revise:
             raise UpgradeError(
                 "it has no tensor that we know to have a row for each symbol, so no dictionary applies to it. "
                 "`upgrade` converts it as it is."

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
+from ...catalog.rules.index import KEEP_NAMES
 from ...checkpoint.symbols import Vocabulary
-from ...checkpoint.value import Checkpoint
 from ...errors import UpgradeError
-from ...options import Options
 from ...report import Report
 from ...tensors.lazy import Weights
+from ..model.model import Model
 from .target import Target
 
 
@@ -30,18 +30,17 @@ class Request:
     # Without a model: each side's new vocabulary given its old one, and the new words where they are known.
     revise: Callable[[str, Vocabulary], Vocabulary] | None = None
     new_words: Callable[[str], Vocabulary | None] = lambda side: None
-    # Whether `revise` only rebuilds what there is, so that a model without rows is no error.
-    keeps_rows: bool = False
     # Language lists that describe the result, and so say nothing about the file.
     target_lists: tuple[str, ...] = ()
     # Whether the file's symbols are handed on or relied on, though no row may move.
     uses_symbols: bool = False
+    # Whether the plan is only shown, so that a tie is believed without reading both tensors.
+    only_shown: bool = False
 
 
 @dataclass
 class Draft:
-    checkpoint: Checkpoint
-    options: Options
+    model: Model
     request: Request
     report: Report
     weights: Weights
@@ -57,6 +56,16 @@ class Draft:
     evidence_files: list[str] = field(default_factory=list)
     # By side: why its rows could not be reordered.
     immovable: dict[str, str] = field(default_factory=dict)
+
+    # By side, the number of rows whose symbols nothing tells, and why.
+    unknown: dict[str, tuple[int, Sequence[str]]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.checkpoint, self.options = self.model.checkpoint, self.model.options
+
+    @property
+    def keeps_names(self) -> bool:
+        return not self.report.rules.keys() - KEEP_NAMES
 
     def refuse(self, error: UpgradeError, suffix: str = "") -> None:
         where = f"{error.path}: " if error.path and error.path != self.checkpoint.path else ""

@@ -63,6 +63,10 @@ class Target:
     # Whether a module reads this entry of the state dict itself, though it is no tensor.
     takes: Callable[[str], bool] = lambda name: False
 
+    @property
+    def language_lists(self) -> tuple[str, ...]:
+        return tuple(filter(None, [self.settings.get("lang_dict")]))
+
     def first_name(self, name: str) -> str:
         return self.ties.get(name, name)
 

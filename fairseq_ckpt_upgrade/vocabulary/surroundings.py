@@ -1,7 +1,8 @@
-"""Where a file's words and languages may be learned from, best evidence first."""
+"""The files around a checkpoint that tell its words and languages, and those that only might."""
 
 from __future__ import annotations
 
+import filecmp
 import glob
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -10,15 +11,16 @@ from typing import Any
 
 from ..catalog import tasks
 from ..catalog.family import LABELS
+from ..catalog.renamed import DICTIONARY_SETTINGS
 from ..checkpoint.objects import StoredDictionary
 from ..checkpoint.symbols import SPECIALS, is_filler, joined_symbols
 from ..checkpoint.value import Checkpoint
 from ..errors import UpgradeError
-from .data_folder import NAMED_DICTIONARY, as_data_folder, first_path, folders_near
+from .data_folder import NAMED_DICTIONARY, as_data_folder, first_path, folders_beside, guessed_folders, stored_folder
 from .text_files import read_yaml
 
 _DICTIONARIES = ("dict.txt", "dictionary.txt", "model_dict.128k.txt", "data_dict.128k.txt")
-STORED, NEARBY = "named in the stored settings", "in a data folder near the checkpoint"
+BESIDE, STORED = "beside the checkpoint", "named in the stored settings"
 _LANGUAGE_LISTS = ("langs.txt", "ML50_langs.txt", "lang_list.txt", "lang_dict.txt")
 
 
@@ -26,11 +28,22 @@ def _same_file(first: str, second: str) -> bool:
     return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
 
 
+def are_stand_ins(symbols: Sequence[str]) -> bool:
+    return all(map(is_filler, symbols[len(SPECIALS) :]))
+
+
+def symbols_in(stored: Any) -> list[str] | None:
+    """Return the symbols of a dictionary in a task's state. `--plain` writes one as a list."""
+    if isinstance(stored, list) and tuple(stored[: len(SPECIALS)]) == SPECIALS:
+        return list(map(str, stored))
+    return stored.symbols if isinstance(stored, StoredDictionary) else None
+
+
 def recorded_by_task(checkpoint: Checkpoint, side: str) -> list[str] | None:
     state = checkpoint.task_state
     stored = state.get(f"{side}_dictionary") or state.get("dictionary") or state.get("dictionaries")
-    found = [each.symbols if isinstance(each, StoredDictionary) else None for each in as_list(stored)]
-    named = found and all(symbols and not all(map(is_filler, symbols[len(SPECIALS) :])) for symbols in found)
+    found = [symbols_in(each) for each in as_list(stored)]
+    named = found and all(symbols and not are_stand_ins(symbols) for symbols in found)
     return joined_symbols([symbols or [] for symbols in found]) if named else None
 
 
@@ -62,24 +75,31 @@ class Surroundings:
     checkpoint: Checkpoint
     side: str
     targets: Collection[str] = ()
+    # Whether the user has named the stored folder, so that its age doesn't matter.
+    vouched: bool = False
 
     @property
     def _folder(self) -> str:
-        return self.checkpoint.dictionary_folder or self.checkpoint.folder
+        return folders_beside(self.checkpoint)[0]
 
-    def _by_task(self, folder: str) -> list[str]:
+    def _by_task(self, folder: str, pair: Sequence[str] = ()) -> list[str]:
+        settings = {**self.checkpoint.settings, **dict(zip(("source_lang", "target_lang"), pair))}
+        data = as_data_folder(folder, self.checkpoint, settings)
+        path = data.dictionaries.get(self.side, "") if data else ""
+        return [path] if os.path.isfile(path) and os.path.abspath(path).startswith(os.path.abspath(folder)) else []
+
+    def _of_guessed_pair(self, folder: str, swapped: bool = False) -> list[str]:
         data = as_data_folder(folder, self.checkpoint, self.checkpoint.settings)
-        return [path for path in [data and data.dictionaries.get(self.side)] if path and os.path.isfile(path)]
+        return self._by_task(folder, data.guessed_pair[:: -1 if swapped else 1]) if data and data.guessed_pair else []
 
     def _dictionaries_in(self, folder: str) -> list[str]:
         settings = self.checkpoint.settings
         if self.side == LABELS or (tasks.task_of(settings) or tasks.Task()).dictionaries == {}:
             return self._by_task(folder)
-        if self.side in ("source", "target"):
-            pairs = [pair.split("-") for pair in tasks.listed(settings.get("lang_pairs"))]
-            language = settings.get(f"{self.side}_lang") or (pairs and pairs[0][0 if self.side == "source" else -1])
-        else:
-            language = self.side
+        language = tasks.language_of(self.side, settings) if self.side in ("source", "target") else self.side
+        if len(both := self._of_guessed_pair(folder) + self._of_guessed_pair(folder, swapped=True)) == 2:
+            if filecmp.cmp(both[0], both[1], shallow=False):  # one dictionary under two names serves either way round
+                return both[:1]
         names = [f"dict.{language}.txt"] if language else []
         paths = [path for name in (*names, *_DICTIONARIES) if os.path.isfile(path := os.path.join(folder, name))]
         others = glob.glob(os.path.join(glob.escape(folder), "dict.*.txt"))
@@ -88,6 +108,8 @@ class Surroundings:
 
     def _stored(self, value: Any) -> str | None:
         """A path in the stored settings, if it can still be what it was then."""
+        if self.vouched and os.path.exists(first_path(value)):
+            return first_path(value)
         if not isinstance(value, str) or not value or "\0" in value:
             return None
         # A relative path counts only from the folder that the run started in.
@@ -99,7 +121,7 @@ class Surroundings:
 
     def _unchanged(self, path: str) -> bool:
         written = min((file.modified for file in self.checkpoint.files), default=0.0)
-        return os.path.isfile(path) and os.path.getmtime(path) <= written
+        return os.path.isfile(path) and (self.vouched or os.path.getmtime(path) <= written)
 
     def unusable_config(self) -> list[str]:
         """Why the task's YAML file beside the checkpoint leads to no dictionary, if there is one."""
@@ -112,19 +134,22 @@ class Surroundings:
             return [str(error)]
         return [f"{data.config}: its vocab_filename means {path}, which isn't there." for path in data.lacking]
 
-    def dictionaries(self) -> Iterator[tuple[str, str]]:
-        """Each candidate's path, and how the report names it."""
-        found = dict.fromkeys(self._dictionaries_in(self._folder), "beside the checkpoint")
-        settings, task = self.checkpoint.settings, tasks.task_of(self.checkpoint.settings)
-        keys = () if self.side == LABELS else ("fixed_dictionary", f"{self.side}_dict")
-        named = [self._stored(settings.get(key)) for key in keys]
-        data = self._stored(first_path((task and settings.get(task.folder)) or settings.get("data")))
+    def dictionaries(self) -> list[tuple[str, str]]:
+        """Return the path of each dictionary that is a fact if it fits, and where it was found."""
+        settings = self.checkpoint.settings
+        found = dict.fromkeys([] if self.vouched else self._dictionaries_in(self._folder), BESIDE)
+        named = [self._stored(settings.get(key)) for key in DICTIONARY_SETTINGS.get(self.side, ())]
+        data = self._stored(stored_folder(settings)[1])
         for path in [*filter(None, named)] or (self._dictionaries_in(data) if data else ()):
-            if self._unchanged(path):
-                found.setdefault(path, STORED)
-        for folder in () if found or data else folders_near(self.checkpoint):
-            found = found or dict.fromkeys(self._by_task(folder), NEARBY)
-        return ((path, f"{path}, {place}") for path, place in found.items())
+            if self._unchanged(path) and not any(_same_file(path, other) for other in found):
+                found[path] = STORED
+        return list(found.items())
+
+    def guesses(self) -> list[str]:
+        """Return the dictionaries that may be the checkpoint's, though nothing shows it."""
+        near = list(guessed_folders(self.checkpoint))
+        paired = (path for folder in (self._folder, *near) for path in self._of_guessed_pair(folder))
+        return [*(path for folder in near for path in self._by_task(folder)), *paired]
 
     def language_lists_beside(self) -> Iterator[str]:
         stored = self.checkpoint.settings.get("lang_dict")

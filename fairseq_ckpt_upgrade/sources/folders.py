@@ -1,4 +1,4 @@
-"""Finds the checkpoint in a download: an archive, or a folder with whatever else came with it."""
+"""Finds the checkpoints and the dictionaries in a folder, among whatever else came with them."""
 
 from __future__ import annotations
 
@@ -6,29 +6,29 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
-from typing import Callable
+from pathlib import Path
 
 from ..errors import UpgradeError
+from ..formats.dcp.reader import METADATA, indices_among
 from ..formats.fairseq_file.reader import todays_state
 from ..formats.fairseq_file.shards import Disk, set_name
 from ..formats.parts.find import PART, is_a_set, kind_of, whole_name
+from ..formats.safetensors_file import INDEX
 from ..formats.torch_file.reader import read_torch_file, starts_as_torch
+from ..formats.transformers.jobs import CONFIG, WEIGHTS
 from ..storage.inputs import blaming
 from .archive_members import is_archive
-from .archives import extracted, split_at_archive
 
-_EXTENSIONS = (".pt", ".pth", ".ckpt")
-_DICTIONARY = re.compile(r"(.*_)?dict(ionary)?(\..+)?\.txt")
+EXTENSIONS = (".pt", ".pth", ".ckpt")
+DICTIONARY_NAME = re.compile(r"(.*_)?dict(ionary)?(\..+)?\.txt")
 _DEEPEST = 6
 _MOST_LISTED = 20
 
 
-def unpacked(path: str) -> tuple[str, str | None]:
-    """Where `path` is once the archive that it is, or leads into, is extracted. And that archive."""
-    if (found := split_at_archive(path)) is None:
-        return path, None
-    archive, inner = found
-    return os.path.join(extracted(archive), *filter(None, [inner])), archive
+def _is_one_checkpoint(names: list[str]) -> bool:
+    """True for the names of a form that is a folder, whole or not."""
+    weights = any(name.endswith((".distcp", ".safetensors")) or (name in WEIGHTS and CONFIG in names) for name in names)
+    return weights or METADATA in names or INDEX in names
 
 
 def _starts_as_torch(path: str) -> bool:
@@ -40,7 +40,7 @@ def _starts_as_torch(path: str) -> bool:
 
 
 def _holds_something_else(path: str) -> bool:
-    """Such as features or a vocoder. A damaged file still counts, so that no other is taken in its place."""
+    """True for features or a vocoder. A damaged file still counts, so that no other is taken in its place."""
     try:
         content = read_torch_file(path).content
     except UpgradeError:
@@ -53,13 +53,13 @@ def _holds_something_else(path: str) -> bool:
     return False
 
 
-def _walk(folder: str, is_one: Callable[[list[str]], bool]) -> Iterator[str]:
-    """Its files, and the folders that are checkpoints themselves. Hidden ones are other programs' own."""
+def _walk(folder: str) -> Iterator[str]:
+    """Yield the folder's files, and the folders that are checkpoints themselves. Hidden ones don't count."""
     for place, folders, names in os.walk(folder):
-        if is_one(names):
+        if _is_one_checkpoint(names):
             folders.clear()
             yield place
-            yield from (os.path.join(place, name) for name in sorted(names) if name.endswith(_EXTENSIONS))
+            yield from (os.path.join(place, name) for name in sorted(names) if name.endswith(EXTENSIONS))
             continue
         deeper = os.path.relpath(place, folder).count(os.sep) < _DEEPEST
         folders[:] = sorted(name for name in folders if deeper and not name.startswith(".") and name != "__MACOSX")
@@ -84,10 +84,10 @@ def _distinct(paths: list[str]) -> list[str]:
     return list(found.values())
 
 
-def checkpoints_in(folder: str, is_one: Callable[[list[str]], bool]) -> list[str]:
-    """One file of each. `is_one` tells from a folder's names that it is a checkpoint itself."""
-    paths = [path for path in _walk(folder, is_one) if os.path.isfile(path) or os.path.isdir(path)]
-    found = _distinct([path for path in paths if path.endswith(_EXTENSIONS) or os.path.isdir(path)])
+def checkpoints_in(folder: str) -> list[str]:
+    """Return one file of each checkpoint."""
+    paths = [path for path in _walk(folder) if os.path.isfile(path) or os.path.isdir(path)]
+    found = _distinct([path for path in paths if path.endswith(EXTENSIONS) or os.path.isdir(path)])
     if len(found) > 1:
         found = [path for path in found if os.path.isdir(path) or not _holds_something_else(path)]
     return found or [
@@ -95,23 +95,35 @@ def checkpoints_in(folder: str, is_one: Callable[[list[str]], bool]) -> list[str
     ]
 
 
-def has_dictionary(folder: str) -> bool:
-    return any(map(_DICTIONARY.fullmatch, Disk().names_in(folder)))
+def dictionary_folders(download: str, checkpoint: str) -> tuple[str | None, list[str]]:
+    """Return the download's one folder of dictionaries, if it can't be another model's, and the folders that could be.
+
+    Both are empty if the checkpoint has dictionaries beside it.
+    """
+    own = checkpoint if os.path.isdir(checkpoint) else os.path.dirname(checkpoint)
+    folders = sorted(
+        {os.path.dirname(path) for path in _walk(download) if DICTIONARY_NAME.fullmatch(os.path.basename(path))}
+    )
+    if not folders or any(map(DICTIONARY_NAME.fullmatch, Disk().names_in(own))):
+        return None, []
+    homes = {
+        os.path.normpath(path if os.path.isdir(path) else os.path.dirname(path)) for path in checkpoints_in(download)
+    }
+    above_all = all(Path(folders[0]) in Path(home).parents for home in homes)
+    return (
+        (folders[0], []) if len(folders) == 1 and (above_all or homes <= {os.path.normpath(own)}) else (None, folders)
+    )
 
 
-def dictionary_folder(download: str, checkpoint: str) -> str | None:
-    """The one folder of a download that has dictionaries, unless the checkpoint's own has some."""
-    if has_dictionary(checkpoint if os.path.isdir(checkpoint) else os.path.dirname(checkpoint)):
-        return None
-    files = _walk(download, lambda _: False)
-    folders = {os.path.dirname(path) for path in files if _DICTIONARY.fullmatch(os.path.basename(path))}
-    return folders.pop() if len(folders) == 1 else None
-
-
-def the_only(found: list[str], folder: str, named: str) -> str:
-    """`named` is what the user called `folder`."""
-    if len(found) == 1:
-        return found[0]
+def the_only_in(folder: str, named: str) -> str:
+    """Return the folder's checkpoint. `named` is what the user called the folder."""
+    with blaming(named):
+        found, names = checkpoints_in(folder), Disk().names_in(folder)
+    if len(found) == 1 or (not found and CONFIG in names):
+        return found[0] if found else folder
+    keys = [*indices_among(names), *(name for name in WEIGHTS if name in names)]
+    # The folder's own name would not tell its form from the others.
+    found = [os.path.join(folder, keys[0]) if path == folder and keys else path for path in found]
     if not found:
         raise UpgradeError("it holds no checkpoint. Check the path, or download it again.", path=named)
     inner = [os.path.relpath(path, folder) for path in found]

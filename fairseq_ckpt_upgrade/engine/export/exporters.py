@@ -1,0 +1,244 @@
+"""The forms of `export --to`. To add one, write its `check` and `files`, and list it in `EXPORTERS`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Callable, NamedTuple
+
+from ...catalog.duplicates import copied_from, with_duplicates
+from ...catalog.family import LABELS
+from ...checkpoint.joined import JOINED_KEY
+from ...checkpoint.objects import StoredDictionary
+from ...checkpoint.scales import is_scaled
+from ...checkpoint.value import Checkpoint, OptimizerState, UnnamedState
+from ...errors import UpgradeError, import_extra, sentence
+from ...formats import safetensors_file
+from ...formats.dcp.reader import METADATA
+from ...formats.fairseq_file.shards import Disk
+from ...formats.transformers import tokenizer
+from ...formats.transformers.folder import fit, to_transformers
+from ...formats.transformers.jobs import CONFIG, GENERATION, Export
+from ...report import Report, few
+from ...sources.folders import DICTIONARY_NAME
+from ...storage.atomic import Destination, Part, writing
+from ...storage.inputs import blaming
+from ...tensors.lazy import Weights
+from ..model.nested import held_settings, nested_in
+from ..model.task_files import CONFIG_YAML, MODEL, language_settings, languages_text, write_files
+from ..plan.make import Plan
+from .companions import Neighbours, task_files_of, with_companions
+from .conversion import with_changed
+from .fairseq_files import torch_files, without_dictionaries
+from .job import Job
+from .new_vocabulary import require_words
+from .output import Output
+from .publishing import for_publishing
+
+# The name that `from_pretrained` looks for.
+_TOKENIZER = "sentencepiece.bpe.model"
+
+
+class Files(NamedTuple):
+    """A folder's content."""
+
+    # The small files by name, what writes the weights, and their size.
+    small: Mapping[str, bytes]
+    parts: Sequence[Part]
+    nbytes: int
+    # The file by which the others are found, and whether a name is part of this form's weights.
+    key: str
+    is_weights: Callable[[str], bool]
+    # The other files that were read for it.
+    read: Sequence[str] = ()
+    # Names that the form's readers would take for a part of it.
+    claimed: Collection[str] = ()
+
+
+class Exporter(NamedTuple):
+    # Raises UpgradeError, or returns the model's class in the other library, if it has one. It reads no tensor.
+    check: Callable[[Plan], Any]
+    files: Callable[[Plan, Job], Files]
+    # Whether another library computes with it, so that we must know all that the model computes.
+    computes: bool = False
+    keeps_optimizer: bool = False
+    # The options of `export` that only some forms take.
+    takes: tuple[str, ...] = ()
+
+    def problems(self, plan: Plan) -> tuple[str | None, list[str]]:
+        """Return the class, and all that stands in the way."""
+        unexplained = plan.model.unexplained if self.computes else []
+        try:
+            return self.check(plan), unexplained
+        except UpgradeError as error:
+            return None, [*error.problems, *unexplained]
+
+
+def _check_dcp(plan: Plan) -> None:
+    if isinstance(state := plan.result.optimizer, UnnamedState):
+        raise UpgradeError(f"its optimizer state has no names: {state.reason} Pass --weights-only.")
+
+
+def _dcp(plan: Plan, job: Job) -> Files:
+    import_extra("torch.distributed.checkpoint", "dcp")
+    from ...formats.dcp.writer import Contents
+
+    result, state = with_companions(plan.result, {}), plan.result.optimizer
+    if job.command:  # the installed fairseq's model asks for its duplicates
+        result = dataclasses.replace(result, weights=with_duplicates(result.weights, plan.model_names, {}))
+    elif isinstance(state, OptimizerState):
+        entries = {name: entry for name, entry in state.entries.items() if not copied_from(name, result.weights)}
+        result = dataclasses.replace(result, optimizer=dataclasses.replace(state, entries=entries))
+    if result.ema:
+        plan.report.carried.remove("EMA weights")
+        plan.report.reset.append("EMA weights")
+    if isinstance(state, OptimizerState) and any(map(is_scaled, state.entries.values())):
+        plan.report.notes.append("The moments were changed to their true values: torch's optimizers have no scales.")
+    contents = Contents(result)
+    return Files({}, [contents.write], contents.nbytes, METADATA, lambda name: name.endswith((METADATA, ".distcp")))
+
+
+def _tensors(weights: Weights, checkpoint: Checkpoint, small: Mapping[str, bytes]) -> Files:
+    parts, key = safetensors_file.write_tensors(weights, with_companions(checkpoint, small))
+    return Files(small, parts, sum(tensor.nbytes for tensor in weights.values()), key, safetensors_file.is_part)
+
+
+def _safetensors(plan: Plan, job: Job) -> Files:
+    return _tensors(
+        {n: t for n, t in plan.result.weights.items() if n not in plan.result.ties}, for_publishing(plan), {}
+    )
+
+
+def _check_transformers(plan: Plan) -> str:
+    try:
+        return fit(Export(plan.result, plan.vocabularies, Report(plan.result.path, "", "convert"))).model
+    except UpgradeError as error:
+        instead = f"{error.problems[-1]} The nearest exports are --to fairseq and --to safetensors."
+        raise UpgradeError(*error.problems[:-1], instead) from error
+
+
+def _transformers(plan: Plan, job: Job) -> Files:
+    if job.sentencepiece_model or job.bpe_codes:
+        require_words(plan.vocabularies.get("source") or plan.vocabularies.get("target"))
+    published = for_publishing(plan)
+    found = plan.result.with_settings(plan.model.data.changes if plan.model.data else {})
+    found = dataclasses.replace(found, provenance=published.provenance)
+    folder = Export(found, plan.vocabularies, plan.report, job.sentencepiece_model, job.bpe_codes)
+    to_transformers(folder)
+    small = {
+        name: (json.dumps(data, indent=2, sort_keys=True) + "\n").encode() for name, data in folder.documents.items()
+    }
+    with tempfile.TemporaryDirectory() as made, writing(job.output):
+        for part in folder.parts:
+            part(Path(made), lambda count: None)
+        small = {**{path.name: path.read_bytes() for path in Path(made).iterdir()}, **small, **folder.files}
+    recorded = published.with_record(foreign={"spare": folder.spare} if folder.spare else {})  # the folder has the rest
+    return _tensors(folder.weights, recorded, small)._replace(
+        key=CONFIG, read=folder.inputs, claimed=(GENERATION, *tokenizer.FILES)
+    )
+
+
+def _check_fairseq(plan: Plan) -> None:
+    if lacking := plan.model.lacking_pretrained:
+        raise UpgradeError(*lacking)
+    for side in plan.model.structure.by_side(plan.result.weights).keys() - {LABELS}:
+        if side in plan.unknown:
+            raise UpgradeError(*plan.unknown[side][1])
+        if side in plan.vocabularies:
+            require_words(plan.vocabularies[side])
+
+
+def fairseq_folder(plan: Plan, job: Job, counts: Mapping[str, int], pieces: bytes | None = None) -> Files:
+    """Return `model.pt` with all that its task reads, so that stock fairseq loads it wherever the folder is."""
+    made, known = task_files_of(plan, counts), plan.vocabularies.get("target")
+    if CONFIG_YAML in made.lacking:
+        raise UpgradeError(f"its task reads {made.settings.get(made.task.config)}. Put that file beside it.")
+    plan.report.warnings += map(sentence, plan.model.obstacles)
+    plan.report.warnings += [
+        f"Its task also reads {name}, which was not found. Add that file." for name in made.lacking
+    ]
+    small = {
+        **made.files,
+        **({_TOKENIZER: pieces} if pieces else {}),
+        **({"langs.txt": languages_text(known)} if known and known.codes else {}),
+    }
+    changes = {**made.settings_for("."), **language_settings(made.settings, known)}
+    result = with_companions(for_publishing(with_changed(plan, changes)), small)
+    if (nested := nested_in(result.weights)) and not held_settings(result, nested) and result.settings.get(nested.path):
+        plan.report.warnings.append(
+            f"It also needs the file {result.settings[nested.path]}. Copy that into the folder."
+        )
+    # A program loads a speech encoder by its file alone, so the task's state holds its dictionary too.
+    key = "dictionaries" if made.task.sized_by in result.weights else "target_dictionary"
+    if made.task.alphabet and known and known.words and not result.task_state.get(key):
+        held = StoredDictionary.of_length().with_symbols(known.symbols)
+        result = result.with_state(task_state={**result.task_state, key: [held] if key == "dictionaries" else held})
+    state = {name: value for name, value in result.trainer_state.items() if name != JOINED_KEY}
+    plan = plan.with_result(dataclasses.replace(result, trainer_state=state))
+    parts, nbytes = torch_files(without_dictionaries(plan, ["dictionaries"]) if job.plain else plan, job, MODEL)
+    plan.report.notes.append(f"The folder has {few([MODEL, *small])}.")
+    return Files(small, list(parts.values()), nbytes, MODEL, MODEL.__eq__, made.read)
+
+
+def _fairseq(plan: Plan, job: Job) -> Files:
+    plan.report.notes.append(f"Dropped from extra_state: {', '.join(map(str, plan.result.extra_state))}.")
+    result = dataclasses.replace(plan.result, layout=None).with_state(extra_state={"train_iterator": {"epoch": 1}})
+    result = result.with_settings(
+        {"ddp_backend": "no_c10d"} if result.settings.get("ddp_backend") == "fully_sharded" else {}
+    )
+    pieces = None
+    if path := job.sentencepiece_model:
+        with blaming(path):
+            pieces = Path(path).read_bytes()
+    return fairseq_folder(plan.with_result(result), job, {}, pieces)
+
+
+EXPORTERS = {
+    "dcp": Exporter(_check_dcp, _dcp, keeps_optimizer=True),
+    "safetensors": Exporter(lambda plan: None, _safetensors),
+    "transformers": Exporter(
+        _check_transformers, _transformers, computes=True, takes=("sentencepiece_model", "bpe_codes")
+    ),
+    "fairseq": Exporter(_check_fairseq, _fairseq, takes=("sentencepiece_model", "plain")),
+}
+
+
+def folder_output(plan: Plan, job: Job, files: Files) -> Output:
+    """`--force` replaces a model of this form in the folder, with the files that were written with it, and no other."""
+    folder, source = Path(job.output), plan.model.checkpoint.path
+    if folder.is_dir() and os.path.isdir(source) and folder.samefile(source):
+        raise UpgradeError("it is an input, and inputs are never replaced. Choose another output.", path=job.output)
+    around, present = Neighbours(folder / files.key), set(Disk().names_in(job.output))
+    ours = {name for name in around.listed if not around.is_shared(name)}
+    strangers = [name for name in around.taken(files.small) if files.key not in present or around.is_shared(name)]
+    # A tokenizer that the user has added stays, if it still fits.
+    record = around.earlier and around.earlier.provenance
+    fits = (
+        record and record.vocabularies == plan.vocabularies and not (files.small.keys() & files.claimed) - {GENERATION}
+    )
+    strangers += [] if fits else sorted(present.intersection(files.claimed) - ours - files.small.keys())
+    if strangers and (job.force or files.key not in present):
+        raise UpgradeError(
+            f"it has {few(strangers)}, which may belong to another model, and would be replaced or taken for this "
+            "one's. Move that away, or choose another folder.",
+            path=job.output,
+        )
+    small = {
+        name: data for name, data in files.small.items() if files.key in present or name in around.new(files.small)
+    }
+    ours.update(small)
+    if left := sorted(
+        name for name in present - ours - files.small.keys() if files.key == MODEL and DICTIONARY_NAME.fullmatch(name)
+    ):
+        plan.report.warnings.append(f"{few(left)} were in the folder, and stay. They may not fit this model.")
+    inputs = [*job.inputs([plan]), *files.read]
+    destination = Destination.of_folder(
+        job.output, files.key, lambda name: name in ours or files.is_weights(name), job.force, inputs
+    )
+    destination.nested = ours
+    return Output(destination, plan.report, [plan], [*files.parts, functools.partial(write_files, small)], files.nbytes)
