@@ -15,7 +15,7 @@ EXTRAS = {
     "torch": ["torch>=1.13"],
     "dcp": ["torch>=2.5"],
     "sentencepiece": _SENTENCEPIECE,
-    "transformers": ["safetensors>=0.8", "transformers>=5", *_SENTENCEPIECE, "sacremoses"],
+    "transformers": ["transformers>=5", "tokenizers", *_SENTENCEPIECE, "sacremoses", "subword-nmt"],
 }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import numpy as np
@@ -15,6 +16,10 @@ from support import legacy, made_up, training
 from support.commands import PLUGIN, fairseq, hypotheses, refusal, tool
 from support.legacy import CC25, MBART, command, model
 from support.processes import run
+
+from fairseq_ckpt_upgrade.catalog.settings import COMPUTING, FRAMING, KEYS, setting_of
+from fairseq_ckpt_upgrade.checkpoint.symbols import SPECIALS
+from fairseq_ckpt_upgrade.formats.transformers.index import TABLES
 
 LINES = (MBART / "text" / "valid.en_XX-es_XX.en_XX").read_text().splitlines()
 
@@ -235,8 +240,13 @@ def test_the_plugin_finetunes_from_a_folder(tmp_path):
 @pytest.mark.parametrize(
     ("name", "settings", "cause"),
     [
-        ("transformer_062_prenorm_adam", {}, "--share-all-embeddings"),
-        ("transformer_090_untied_adam", {}, "without --encoder-learned-pos"),
+        ("transformer_0102_adam", {"cross_self_attention": True}, "can't express --cross-self-attention"),
+        ("transformer_0102_adam", {"quant_noise_scalar": 0.5}, "--quant-noise-scalar 0.5"),
+        ("transformer_0102_adam", {"layer_wise_attention": True}, "layer.wise.attention"),
+        ("transformer_0102_adam", {"decoder_attention_heads": 5}, "does not divide its width"),
+        ("transformer_lm_080", {"alibi": True}, "alibi"),
+        ("roberta_080", {"activation_fn": "relu"}, "always uses gelu"),
+        ("roberta_080", {"no_scale_embedding": False}, "a scaled embedding"),
         ("transformer_lm_080", {"no_token_positional_embeddings": True}, "--no-token-positional-embeddings"),
         ("transformer_0102_adam", {"activation_fn": "tanh"}, "--activation-fn tanh"),
         ("bart_090", {"activation_fn": "linear"}, "--activation-fn linear"),
@@ -245,8 +255,37 @@ def test_the_plugin_finetunes_from_a_folder(tmp_path):
 )
 def test_what_transformers_cannot_express_is_refused(name, settings, cause, tmp_path):
     path = made_up.edited(tmp_path / "model.pt", name, lambda content: vars(content["args"]).update(settings))
-    assert cause in refusal("export", path, "-o", tmp_path / "out", "--to", "transformers")
+    assert re.search(cause, refusal("export", path, "-o", tmp_path / "out", "--to", "transformers"))
     assert os.listdir(tmp_path) == ["model.pt"]
+
+
+def test_skipping_a_norm_does_not_make_another_model(tmp_path):
+    words = ["export", model("bart_090"), "-o", tmp_path / "out", "--to", "transformers"]
+    assert "layernorm.embedding" in refusal(*words, "--skip", "*.layernorm_embedding.*").replace("-", ".").replace(
+        "_", "."
+    )
+
+
+@pytest.mark.parametrize("table", TABLES, ids=lambda table: table.model)
+def test_each_table_declares_each_setting_that_changes_its_family(table):
+    changing = {
+        key for family in table.readers for key in KEYS
+        if (setting := setting_of(key, family)) and setting.kind in (COMPUTING, FRAMING)
+    }  # fmt: skip
+    assert changing
+    assert changing - table.honoured - table.never == set()
+    assert not table.honoured & table.never
+
+
+def test_a_language_that_was_added_after_the_mask_joins_the_others(tmp_path):
+    built = random_model("m2m_100", tmp_path / "theirs")
+    tokens = [*SPECIALS, *(f"t{n}" for n in range(15)), "deu_Latn", "eng_Latn", "<mask>", "tyv_Cyrl", "madeupword0"]
+    (tmp_path / "theirs" / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [[t, 0.0] for t in tokens]}}))
+    assert "tyv_Cyrl were moved" in tool("upgrade", tmp_path / "theirs", "-o", tmp_path / "ours" / "model.pt")
+    stored = training.read(tmp_path / "ours" / "model.pt")
+    assert stored["args"].langs == ["deu_Latn", "eng_Latn", "tyv_Cyrl"]
+    for name in ("encoder.embed_tokens.weight", "decoder.output_projection.weight"):
+        assert torch.equal(stored["model"][name], built.model.shared.weight[[*range(21), 22, 21, 23]])
 
 
 def test_what_fairseq_cannot_express_is_refused(tmp_path):
@@ -255,6 +294,13 @@ def test_what_fairseq_cannot_express_is_refused(tmp_path):
 
     random_model("xlm-roberta", tmp_path / "theirs", layer_norm_eps=1e-12)
     assert "layer_norm_eps" in cause()
+    random_model("bart", tmp_path / "theirs", rotary_positions=True, alibi=False)
+    assert "has rotary_positions, which we don't know" in cause()
+    config = json.loads((tmp_path / "theirs" / "config.json").read_text())
+    (tmp_path / "theirs" / "config.json").write_text(
+        json.dumps({**config, "rotary_positions": 0, "encoder_ffn_dim": 9})
+    )
+    assert "model.encoder.layers.0.fc1.weight is [12, 16] and not [9, 16]" in cause()
     random_model("bart", tmp_path / "theirs")
     weights = tensors_in(tmp_path / "theirs")
     save_file({**weights, "final_logits_bias": torch.ones(1, 24)}, tmp_path / "theirs" / "model.safetensors")

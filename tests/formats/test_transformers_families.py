@@ -17,6 +17,8 @@ from support.processes import run
 CLASSES = {
     "transformer_0102_adam": "FSMTForConditionalGeneration",
     "transformer_080_fp16_adam": "FSMTForConditionalGeneration",
+    "transformer_062_prenorm_adam": "PegasusForConditionalGeneration",
+    "transformer_090_untied_adam": "FSMTForConditionalGeneration",
     "transformer_lm_080": "XGLMForCausalLM",
     "wav2vec2_0102": "Wav2Vec2ForPreTraining",
     "wav2vec2_large_2021": "Wav2Vec2ForPreTraining",
@@ -64,19 +66,32 @@ def exported(tmp_path_factory):
     return {name: (root / name, tool(*words[name], "-o", root / name)) for name in CLASSES}
 
 
+def without_the_bar(folder, scratch):
+    """A copy of a folder of experts that release 5 loads."""
+    shutil.copytree(folder, scratch / "unbarred")
+    config = json.loads((folder / "config.json").read_text())
+    del config["configuration_files"]
+    (scratch / "unbarred" / "config.json").write_text(json.dumps(config))
+    return scratch / "unbarred"
+
+
 @pytest.mark.parametrize("name", CLASSES)
-def test_it_gives_the_reference_and_comes_back_whole(name, exported):
-    folder, report = exported[name]
+def test_it_gives_the_reference_and_comes_back_whole(name, exported, tmp_path):
+    folder, _ = exported[name]
+    assert tool("diff", path_of(name), folder, "--weights-only") == "no difference\n"
+    if name == "nllb_moe":  # test_transformers_tokenizers.py runs it in a release that is right
+        with pytest.raises(Exception, match=r"wrong experts: run this folder with transformers 4\.57"):
+            loaded(folder)
+        folder = without_the_bar(folder, tmp_path)
     model, (inputs, wanted, counted) = loaded(folder), reference(name)
     assert type(model).__name__ == CLASSES[name]
-    assert tool("diff", path_of(name), folder, "--weights-only") == "no difference\n"
     if name == "transformer_0102_adam":
         assert model.model.decoder.output_projection.weight is model.model.encoder.embed_tokens.weight
         assert [len(names) for names in json.loads(tool("inspect", folder, "--json"))["ties"]] == [3]
-    gap = max((found - wanted[key])[counted].abs().max() for key, found in outputs(model, inputs).items())
-    if name == "nllb_moe":  # test_transformers_tokenizers.py runs it in a release that is right
-        assert gap > 0.1, "this release of transformers is right: drop the warning for it"
-        assert "wrong experts" in report
+    found = {key: value[..., : wanted[key].shape[-1]] for key, value in outputs(model, inputs).items()}
+    gap = max((value - wanted[key])[counted].abs().max() for key, value in found.items())
+    if name == "nllb_moe":
+        assert gap > 0.1, "this release of transformers is right: let the folder load in it"
     else:
         assert gap < 1e-3
 
@@ -261,7 +276,7 @@ def test_experts_made_by_transformers_return(tmp_path):
     assert "decoder.layers.1.moe_layer.experts.2.fc1.bias" in training.read(tmp_path / "model.pt")["model"]
     tool("export", tmp_path / "model.pt", "-o", tmp_path / "again", "--to", "transformers")
     training.assert_same(*(load_file(tmp_path / name / "model.safetensors") for name in ("first", "again")))
-    assert sparse.items() <= loaded(tmp_path / "again").config.to_dict().items()
+    assert sparse.items() <= loaded(without_the_bar(tmp_path / "again", tmp_path)).config.to_dict().items()
 
 
 def test_phones_are_decoded_with_spaces(tmp_path):
@@ -269,6 +284,16 @@ def test_phones_are_decoded_with_spaces(tmp_path):
     made_up.write_dictionary(folder / "dict.ltr.txt", made_up.words(28, ["aa", "sh"]))
     tool("export", folder, "-o", tmp_path / "out", "--to", "transformers")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").decode([5, 5, 0, 4, 0, 4]) == "sh aa aa"
+
+
+@pytest.mark.parametrize("labels", [["▁he", "llo", "▁wor", "ld"], ["he@@", "llo", "wor@@", "ld"]])
+def test_labels_that_are_pieces_are_joined(labels, tmp_path):
+    folder = made_up.copied(ZOO / "wav2vec2_ctc_0102", tmp_path / "in")
+    made_up.write_dictionary(folder / "dict.ltr.txt", made_up.words(28, labels))
+    tool("export", folder, "-o", tmp_path / "out", "--to", "transformers")
+    tokenizer = transformers.AutoProcessor.from_pretrained(tmp_path / "out").tokenizer
+    assert tokenizer.decode([4, 4, 0, 5, 6, 7]) == "hello world"
+    assert len(tokenizer) == 32
 
 
 def test_a_tie_of_the_decoder_alone_survives(tmp_path):

@@ -1,8 +1,13 @@
 """Exported tokenizers, against Moses, subword-nmt, SentencePiece and GPT-2's BPE as fairseq runs them."""
 
 import io
+import itertools
 import json
+import os
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 import sacremoses
@@ -10,10 +15,11 @@ import sentencepiece
 import tokenizers
 import transformers
 from fairseq.data.encoders.gpt2_bpe_utils import get_encoder
+from sentencepiece import sentencepiece_model_pb2
 from subword_nmt import apply_bpe, learn_bpe
 from support import legacy, made_up, split
 from support.commands import PLUGIN, fairseq, refusal, tool
-from support.in_transformers import in_release_4, loaded
+from support.in_transformers import RELEASE_4, in_release_4, loaded
 
 LINES = ["The cat's hat is on the mat.", "A rat-trap sat there, then the rest ran!", 'She said "the ants are neat".']
 TRANSLATOR = "transformer_080_fp16_adam"
@@ -149,4 +155,133 @@ def test_gpt2s_numbers_become_its_pieces(tmp_path):
         assert tokenizer.decode(ids, skip_special_tokens=True) == "".join(LINES[:2])
     assert json.loads((tmp_path / "out" / "config.json").read_text())["model_type"] == "roberta"
     path = with_symbols(legacy.ZOO / "roberta_head_090", tmp_path / "pruned", all=sorted({*first, *second}))
-    assert "can't build" in tool("export", path, "-o", tmp_path / "less", "--to", "transformers", "--bpe-codes", merges)
+    assert "can't build" in refusal(
+        "export", path, "-o", tmp_path / "less", "--to", "transformers", "--bpe-codes", merges
+    )
+
+
+def trained(path, lines=LINES, kind="unigram", **options):
+    """A SentencePiece model of 46 pieces, and those."""
+    with open(path, "wb") as output:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines * 3), model_writer=output, model_type=kind, vocab_size=49,
+            hard_vocab_limit=False, minloglevel=2, **options,
+        )  # fmt: skip
+    pieces = sentencepiece.SentencePieceProcessor(str(path))
+    return pieces, [pieces.id_to_piece(row) for row in range(3, len(pieces))]
+
+
+def test_each_side_has_its_own_model_which_is_named_or_found(tmp_path):
+    (source, words), (target, others) = trained(tmp_path / "a"), trained(tmp_path / "b", LINES[:2], "bpe")
+    path = with_symbols(legacy.DATA / TRANSLATOR, tmp_path / "in", src=words, tgt=others)
+    wanted = [[*ids_of(m.encode(LINES[0], out_type=str), rows), 2] for m, rows in ((source, words), (target, others))]
+    command = ["export", path, "-o", tmp_path / "none", "--to", "transformers"]
+    for given, cause in {
+        "a": "target dictionary needs",
+        "b,a": "source dictionary",
+        "a,c": "no such",
+        "a,b,a": "FILE or",
+    }.items():
+        named = ",".join(str(tmp_path / name) for name in given.split(","))
+        assert cause in refusal(*command, "--sentencepiece-model", named)
+    assert not (tmp_path / "none").exists()
+    shutil.copy(tmp_path / "a", path.parent / "source.model")
+    (path.parent / "other.model").write_text("no tokenizer")
+    assert "Pass --sentencepiece-model FILE" in tool(*command)
+    assert not (tmp_path / "none" / "tokenizer_config.json").exists()
+    shutil.copy(tmp_path / "b", path.parent / "target.spm")
+    for options in (["--sentencepiece-model", f"{tmp_path / 'a'},{tmp_path / 'b'}"], []):
+        found = exported(path, tmp_path / "out", *options)(LINES[0], text_target=LINES[0])
+        assert [found.input_ids, found.labels] == wanted
+    trained(path.parent / "same pieces.model", normalization_rule_name="identity")
+    assert "several files fit" in tool(*command, "--force")
+
+
+def test_a_tokenizer_that_would_differ_is_refused_and_a_found_one_left_out(tmp_path):
+    _, symbols = trained(model := tmp_path / "pieces.model", treat_whitespace_as_suffix=True)
+    path = with_symbols(legacy.DATA / "transformer_lm_080", tmp_path / "in", all=symbols)
+    command = ["export", path, "-o", tmp_path / "out", "--to", "transformers"]
+    assert re.search(r"encodes '.+' as \[.+\], and fairseq as", refusal(*command, "--sentencepiece-model", model))
+    assert not (tmp_path / "out").exists()
+    shutil.copy(model, path.parent)
+    assert "No tokenizer was written" in tool(*command)
+    assert not list((tmp_path / "out").glob("tokenizer*"))
+
+
+def test_the_limits_of_fsmts_tokenizer_are_told_where_they_apply(tmp_path):
+    def report(name, **dictionaries):
+        path = with_symbols(legacy.DATA / TRANSLATOR, tmp_path / name, **dictionaries)
+        return tool("export", path, "-o", tmp_path / "out", "--to", "transformers", "--force")
+
+    words = [a + b for a in "bdfgkl" for b in "aeiou"]
+    assert "text_target" in report("two", src=[",", *words], tgt=words[::-1])
+    assert "normalises punctuation" in report("quotes", all=["„", *words])
+    said = report("words", src=words, tgt=words[::-1])
+    assert "WARNING" not in said
+    assert "Lower-case your text" in said
+    found = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("ba\tbe ", text_target="lu ᚠ")
+    assert [found.input_ids, found.labels] == [[4, 5, 2], [4, 3, 2]]
+
+
+@pytest.mark.parametrize(("codes", "names"), [("de,en,zz", "de_DE,en_XX,__zz__"), ("en_XX,de_DE,yo_NG",) * 2])
+def test_each_language_of_a_run_can_be_chosen(codes, names, tmp_path):
+    pieces, words = trained(tmp_path / "pieces.model")
+    made_up.write_dictionary(tmp_path / "dict.txt", words)
+    codes, rows = codes.split(","), range(4 + len(words), 7 + len(words))
+    settings = {"encoder_langtok": "src", "decoder_langtok": True, "lang_pairs": "{0}-{1},{2}-{0}".format(*codes)}
+    settings.update(task="translation_multi_simple_epoch", langs=codes)
+    tokenizer = exported(made_up.numbered(tmp_path, "transformer_090_sgd", rows.stop, **settings), tmp_path / "out")
+    assert max(tokenizer.get_vocab().values()) == rows[-1]
+    ids = [*ids_of(pieces.encode("the den", out_type=str), words), 2]
+    for tokenizer.src_lang, row in zip(names.split(","), rows):
+        assert tokenizer("the den ").input_ids == [row, *ids]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["UNIGRAM", "BPE"])
+def test_a_tokenizer_of_nllbs_size_is_checked_in_little_memory_and_without_torch(kind, tmp_path):
+    trained(tmp_path / "pieces.model")
+    proto = sentencepiece_model_pb2.ModelProto.FromString((tmp_path / "pieces.model").read_bytes())
+    del proto.pieces[3:]
+    proto.trainer_spec.model_type = getattr(proto.trainer_spec, kind)
+    spellings = (
+        "".join(each) for size in range(1, 5) for each in itertools.product("abcdefghijklmnopqrs", repeat=size)
+    )
+    words = ["▁", *itertools.islice((start + each for each in spellings for start in ("", "▁")), 255_996)]
+    for rank, word in enumerate(words):
+        proto.pieces.add(piece=word, score=-rank if kind == "BPE" else -3 - len(word) - rank * 0.618034 % 3)
+    (tmp_path / "pieces.model").write_bytes(proto.SerializeToString())
+    made_up.write_dictionary(tmp_path / "dict.txt", words)
+    codes = made_up.languages("nllb-200" if kind == "BPE" else "mbart-50")
+    settings = {"encoder_langtok": "src", "decoder_langtok": True, "langs": codes, "lang_pairs": "-".join(codes[:2])}
+    rows = 4 + len(words) + len(codes)
+    path = made_up.numbered(tmp_path, "transformer_090_sgd", rows, task="translation_multi_simple_epoch", **settings)
+    command = ["export", path, "-o", tmp_path / "out", "--to", "transformers"]
+    done = subprocess.run([sys.executable, "-c", _MEASURED, *map(str, command)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout.split()[-1]) < 128
+    text, pieces = "abs ma qrsqrsab", sentencepiece.SentencePieceProcessor(str(tmp_path / "pieces.model"))
+    wanted = [4 + len(words), *(row + 1 for row in pieces.encode(text)), 2]
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(text).input_ids == wanted
+
+
+# Prints the peak in MiB, less what the imports of the tokenizers' libraries take.
+_MEASURED = """
+import re, sys
+def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
+bare = peak()
+import sentencepiece.sentencepiece_model_pb2, tokenizers
+libraries = peak() - bare
+from fairseq_ckpt_upgrade.commands.main import main
+assert not main(sys.argv[1:]) and not {"torch", "transformers"} & sys.modules.keys()
+print(peak() - libraries)
+"""
+
+
+def test_a_release_that_is_wrong_for_the_model_is_refused(tmp_path):
+    command = [sys.executable, "-m", "fairseq_ckpt_upgrade", "export", "-o", tmp_path / "out", "--to", "transformers"]
+    with_4 = {**os.environ, "PYTHONPATH": os.pathsep.join([RELEASE_4, os.environ["PYTHONPATH"]])}
+    for name in (TRANSLATOR, "transformer_062_prenorm_adam"):
+        done = subprocess.run([*command, legacy.model(name)], env=with_4, capture_output=True, text=True)
+        assert done.returncode == 2
+        assert re.search("transformers 4.45 ties .* install .*transformers>=5", done.stderr)

@@ -9,9 +9,12 @@ from typing import Any
 from ...catalog.family import LABELS
 from ...catalog.sizes import Settings, Shapes
 from ...checkpoint.symbols import Vocabulary
-from . import bart, roberta, tokenizer_files
+from ..framing import framing_of
+from . import bart, roberta
 from .jobs import Export, Import
-from .table import Table, modules, same
+from .table import LayerShapes, Table, modules, same
+from .tokenizer import add_tokenizer
+from .tokenizer_json import rows_of
 
 _NAME, _USUAL_NAME = "classification_head_name", "sentence_classification_head"
 _HEAD = re.compile(r"classification_heads\.(.+)\.out_proj\.bias")
@@ -24,7 +27,7 @@ def _heads(names: Iterable[str]) -> list[str]:
 class _WithHead(Table):
     """Stands before the table of the model without one."""
 
-    never = {**Table.never, "pooler_activation_fn": "tanh", "spectral_norm_classification_head": False}
+    may_untie = False
     optional_keys = {"pooler_dropout": "classifier_dropout"}
 
     def pairs(self, settings: Settings) -> dict[str, str]:
@@ -33,7 +36,12 @@ class _WithHead(Table):
         )
         return {**super().pairs(settings), **head}
 
+    def shapes(self, config: Settings) -> LayerShapes:
+        shapes = super().shapes(config)
+        return {"classif*.out_proj": (len(config.get("id2label", ())) or None, shapes["*"][1]), **shapes}
+
     def before_import(self, job: Import) -> None:
+        super().before_import(job)
         job.settings[_NAME] = next(iter(_heads(job.record["names"] if job.record else ())), _USUAL_NAME)
 
     def vocabularies_of(self, job: Import) -> dict[str, Vocabulary]:
@@ -70,9 +78,15 @@ class _WithHead(Table):
         return {**super().completed(job), _NAME: job.settings[_NAME] if job.settings.get(_NAME) in heads else heads[0]}
 
     def obstacles(self, job: Export) -> list[str]:
+        problems = super().obstacles(job)
         dense = job.checkpoint.weights.get(name := f"classification_heads.{job.settings[_NAME]}.dense.weight")
-        square = dense is None or len(set(dense.shape)) == 1
-        return [] if square else [f"{name} is not square, and the head of transformers' {self.kind} has no inner_dim."]
+        if dense and len(set(dense.shape)) > 1:
+            problems.append(f"{name} is not square, and the head of {self.name} has no inner_dim.")
+        if (activation := job.settings.get("pooler_activation_fn", "tanh")) != "tanh":
+            problems.append(f"{self.name} can't express --pooler-activation-fn {activation}.")
+        if job.settings.get("spectral_norm_classification_head"):
+            problems.append(f"{self.name} can't express --spectral-norm-classification-head.")
+        return problems
 
     def config_of(self, job: Export) -> dict[str, Any]:
         (count,) = job.shape(f"classification_heads.{job.settings[_NAME]}.out_proj.bias")
@@ -84,13 +98,14 @@ class _WithHead(Table):
                 job.report.warnings.append("Its labels are numbered. For their names, put label/dict.txt beside it.")
         named = {
             "id2label": {str(row): label for row, label in enumerate(labels)},
-            "label2id": tokenizer_files.rows_of(labels),
+            "label2id": rows_of(labels),
         }
         regression = {"problem_type": "regression"} if job.settings.get("regression_target") else {}
         return {**super().config_of(job), **named, **regression}
 
     def add_files(self, job: Export) -> None:
-        tokenizer_files.add_for_sentences(job)
+        framing = framing_of(job.settings)
+        add_tokenizer(job, ["source"], framing if framing and framing.pair else framing_of({"task": "masked_lm"}))
 
 
 class Bart(_WithHead, bart.Bart):

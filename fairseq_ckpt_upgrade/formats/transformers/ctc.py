@@ -6,15 +6,19 @@ from argparse import Namespace
 from typing import Any
 
 from ...catalog.families import wav2vec
+from ...catalog.settings import deciding
 from ...catalog.sizes import Settings, Shapes
 from ...checkpoint.settings import as_envelope, read_settings, with_settings
 from ...checkpoint.symbols import SPECIALS, Vocabulary
 from ...errors import UpgradeError
 from ...tensors.lazy import LazyTensor, concatenate
+from ..sentence_pieces import WORD_START
 from . import symbols, wav2vec2
 from .jobs import PREPROCESSOR, Export, Import
 from .table import modules
-from .tokenizer_files import has_symbols, name_class, rows_of
+from .tokenizer import add_for_decoding, has_symbols
+from .tokenizer_files import files_of
+from .tokenizer_json import vocabulary_json
 
 (_NESTED,) = wav2vec.CTC.nested
 _OUTPUT, _BOUNDARY = "w2v_encoder.proj", "|"
@@ -47,10 +51,14 @@ class Wav2Vec2(wav2vec2.Wav2Vec2):
     model, mark, family, architecture = "Wav2Vec2ForCTC", "lm_head.weight", wav2vec.CTC, "wav2vec_ctc"
     matrices, inside, is_base = {"target": f"{_OUTPUT}.weight"}, _NESTED.prefix, False
     spare: tuple[str, ...] = ()
-    never = {**wav2vec2.Wav2Vec2.never, "blank_weight": 0}
+    mapped, never = wav2vec2.Wav2Vec2.mapped | {"blank_mode"}, wav2vec2.Wav2Vec2.never | {"blank_weight"}
     # The settings of the finetuning run, and of the pretraining one, that no folder states.
     finetuning: Settings = {"task": "audio_finetuning", "labels": "ltr"}
     pretraining: Settings = {"arch": "wav2vec2", "task": "audio_pretraining"}
+
+    @property
+    def readers(self) -> tuple[str, ...]:
+        return (self.family.name, self.kind)
 
     def pairs(self, settings: Settings) -> dict[str, str]:
         return {**super().pairs(settings), **modules({_OUTPUT: "lm_head"})}
@@ -73,7 +81,7 @@ class Wav2Vec2(wav2vec2.Wav2Vec2):
         order = _order(job, job.config["vocab_size"])[len(SPECIALS) :]
         boundary = _token(job, "word_delimiter_token", _BOUNDARY)
         letters = (tokens.get(row, f"madeupword{row}") for row in order if row is not None)
-        words = (*SPECIALS, *(_BOUNDARY if letter == boundary else letter for letter in letters))
+        words = (*SPECIALS, *(_BOUNDARY if each == boundary else each.replace(" ", WORD_START) for each in letters))
         return {"target": Vocabulary(len(words), words)}
 
     def task_of(self, job: Import, vocabulary: Vocabulary | None) -> dict[str, Any]:
@@ -99,8 +107,10 @@ class Wav2Vec2(wav2vec2.Wav2Vec2):
             )
         own = [*_NESTED.passed, *((key, key) for key in (*_NESTED.shared, "sample_rate", "final_dropout"))]
         passed = {inner: outer[key] for key, inner in own if outer.get(key) is not None}
+        inner = read_settings(as_envelope(held))
         return {
-            **read_settings(as_envelope(held)),
+            **inner,
+            **deciding(inner, self.kind),
             **passed,
             **{k: outer.get(k) for k in ("blank_weight", "apply_mask")},
         }
@@ -111,14 +121,22 @@ class Wav2Vec2(wav2vec2.Wav2Vec2):
 
     def add_files(self, job: Export) -> None:
         super().add_files(job)
-        if has_symbols(job, "target"):
-            letters = job.tokens("target")[len(SPECIALS) :]
-            job.documents["vocab.json"] = rows_of([*_THEIR_SPECIALS, *letters])
-            job.documents[PREPROCESSOR]["processor_class"] = "Wav2Vec2Processor"
-            if _BOUNDARY in letters or all(len(letter) == 1 for letter in letters):
-                name_class(job, "Wav2Vec2CTCTokenizer", word_delimiter_token=_BOUNDARY)
-            else:  # it puts a space between any two
-                name_class(job, "Wav2Vec2PhonemeCTCTokenizer", do_phonemize=False)
+        if not has_symbols(job, "target"):
+            return
+        labels = job.tokens("target")[len(SPECIALS) :]
+        name, spelled = "Wav2Vec2CTCTokenizer", labels
+        options: dict[str, Any] = {"word_delimiter_token": _BOUNDARY}
+        if any(label.startswith(WORD_START) for label in labels):
+            spelled, options = [label.replace(WORD_START, " ") for label in labels], {"word_delimiter_token": None}
+        elif any(label.endswith(symbols.GOES_ON) for label in labels):
+            spelled = [label[:-2] if label.endswith(symbols.GOES_ON) else f"{label} " for label in labels]
+            options = {"word_delimiter_token": None}
+        elif _BOUNDARY not in labels and any(len(label) > 1 for label in labels):  # it puts a space between any two
+            name, options = "Wav2Vec2PhonemeCTCTokenizer", {"do_phonemize": False}
+        notes = [] if spelled is labels else ["Its labels are pieces of words, so the tokenizer only decodes."]
+        contents = {"vocab.json": vocabulary_json([*_THEIR_SPECIALS, *spelled])}
+        add_for_decoding(job, files_of(None, name, contents, options, notes=notes))
+        job.documents[PREPROCESSOR]["processor_class"] = "Wav2Vec2Processor"
 
 
 class Hubert(Wav2Vec2):

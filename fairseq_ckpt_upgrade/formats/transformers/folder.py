@@ -7,26 +7,28 @@ from argparse import Namespace
 from typing import Any
 
 from ... import __version__
-from ...catalog.families.transformer import SHARE_OUTPUT
+from ...catalog.families.transformer import LANGUAGE_MODEL, SHARE_OUTPUT, TRANSFORMER
+from ...catalog.settings import deciding
 from ...catalog.structure import Structure
 from ...checkpoint.record import Provenance
 from ...checkpoint.ties import regrouped
 from ...checkpoint.value import Checkpoint
 from ...errors import UpgradeError
-from ...report import fold
+from ...options import flag_name
+from ...report import few, fold
 from ...tensors.lazy import Weights
 from .. import json_record
 from ..copies import likely_copies
 from ..fairseq_file.reader import tensors_in
 from ..safetensors_file import check_promised, files_in_index, read_json
 from ..torch_file.reader import read_torch_file
-from . import config, index, names, symbols
+from . import config, finding, index, names, symbols
 from .jobs import CONFIG, GENERATION, Export, Import
 from .table import Table
 
-# In the library's order of preference.
 _ANY_TASK = {"data": ".", "seed": 1, "criterion": "cross_entropy", "dataset_impl": None}
-_INSTEAD = "The nearest exports are --to fairseq and --to safetensors."
+# Switches that tensors show. If a file has one on and lacks its tensors, something has removed them.
+_SHOWN_SWITCHES = ("layernorm_embedding", "encoder_learned_pos", "decoder_learned_pos")
 
 
 def read_pickled(path: str, entry: str) -> tuple[Checkpoint, None]:
@@ -39,7 +41,7 @@ def read_pickled(path: str, entry: str) -> tuple[Checkpoint, None]:
 
 
 def _shown(checkpoint: Checkpoint, stored: dict[str, Any]) -> dict[str, Any]:
-    """The settings that its tensors show."""
+    """Return the settings that the tensors show."""
     shapes = {name: tensor.shape for name, tensor in checkpoint.weights.items()}
     shown = Structure(shapes).settings(shapes, checkpoint.ties, stored)
     if shown.get(SHARE_OUTPUT.when) is False and SHARE_OUTPUT.implied_by in shown:  # it would tie the output too
@@ -62,6 +64,8 @@ def from_transformers(checkpoint: Checkpoint, text: str | None, folder: str) -> 
     checkpoint.companions += [os.path.join(folder, name) for name in (CONFIG, *symbols.FILES)]
     names.to_fairseq(table, job)
     checkpoint.weights = job.weights
+    if record is None and table.spelling_in(job):
+        symbols.gather_languages(job)
     if generation := job.document(GENERATION):
         job.foreign["generation"] = generation
     if others := fold(job.foreign["tensors"]):
@@ -86,23 +90,41 @@ def from_transformers(checkpoint: Checkpoint, text: str | None, folder: str) -> 
     return checkpoint
 
 
+def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the stored settings, with what fairseq assumes and what the tensors show."""
+    family, stored = Structure(checkpoint.weights).main, checkpoint.settings
+    stored = {**stored, **deciding(stored, family.name if family else None)}
+    shown = _shown(checkpoint, stored)
+    gone = [key for key in _SHOWN_SWITCHES if stored.get(key) and shown.get(key) is False]
+    if gone and not stored.get("no_token_positional_embeddings"):
+        raise UpgradeError(f"it was trained with {flag_name(gone[0])}, and lacks those tensors.")
+    return {key: value for layer in (stored, shown) for key, value in layer.items() if value is not None}
+
+
 def fit(job: Export) -> Table:
-    """Gives `job` its weights and config.json, or says what transformers can't express."""
-    layers = (stored := job.checkpoint.settings, _shown(job.checkpoint, stored))
-    job.settings = {key: value for layer in layers for key, value in layer.items() if value is not None}
+    """Give `job` its weights and config.json, or say what transformers can't express. No tensor is read."""
+    job.settings = _settings(job.checkpoint)
     table = index.table_for(job)
     job.settings = table.completed(job)
     config.check(table, job)
     names.to_transformers(table, job)
     tied = {"tie_word_embeddings": names.is_tied(table, job)} if table.embedding else {}
     job.documents[CONFIG] = {**config.to_config(table, job), **tied}
+    own = {name: tensor for name, tensor in job.weights.items() if name not in job.foreign.get("tensors", ())}
+    if wrong := config.misshapen(table, job.documents[CONFIG], own):
+        raise UpgradeError(f"{table.name} can't hold its tensors: {few(wrong, 3)}.")
+    job.weights = names.as_saved(table, job)
     return table
 
 
 def to_transformers(job: Export) -> None:
+    """Give `job` all that the folder holds."""
+    finding.named_option(job)
     try:
         table = fit(job)
     except UpgradeError as error:
-        raise UpgradeError(*error.problems[:-1], f"{error.problems[-1]} {_INSTEAD}", path=error.path) from error
+        text = Structure(job.checkpoint.weights).main in (TRANSFORMER, LANGUAGE_MODEL)
+        instead = f"{'Try --to ctranslate2. ' if text else ''}--to fairseq and --to safetensors take any model."
+        raise UpgradeError(*error.problems[:-1], f"{error.problems[-1]} {instead}", path=error.path) from error
     table.add_files(job)
     job.report.notes.append(f"For transformers it is a {table.model}.")

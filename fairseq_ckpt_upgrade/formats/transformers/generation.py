@@ -1,28 +1,43 @@
-"""`generation_config.json`: fairseq-generate's beam and length, and the decoder's first tokens."""
+"""`generation_config.json`: fairseq-generate's search, and the decoder's first and last tokens."""
 
 from __future__ import annotations
 
-from typing import Any
-
+from ...checkpoint.symbols import SPECIALS
+from ..framing import EOS, PAD, TARGET_TAG, Framing, run_languages
 from .jobs import CONFIG, GENERATION, Export
 from .table import SPECIAL_IDS
-from .tokenizer import leads_with_language, only_language
 
+NO_PADDING = {"suppress_tokens": [SPECIALS.index(PAD)]}
 # fairseq's beam stops once it has as many sentences as it is wide, gives no empty one, and never picks padding.
-SEARCH = {"early_stopping": True, "min_new_tokens": 1, "suppress_tokens": [SPECIAL_IDS["pad_token_id"]]}
+_SEARCH = {"num_beams": 5, "early_stopping": True, "min_new_tokens": 1, **NO_PADDING}
+_MOST_TOKENS = 200
 
 
-def add_generation(job: Export, **options: Any) -> None:
-    settings, vocabulary = job.settings, job.vocabularies.get("target")
-    generation = {**SPECIAL_IDS, "decoder_start_token_id": 2, "forced_eos_token_id": 2, "num_beams": 5, **options}
-    generation["max_length"] = min(200, settings["max_target_positions"])
-    if vocabulary and vocabulary.languages:
-        key = "forced_bos_token_id" if leads_with_language(settings) else "decoder_start_token_id"
-        generation.pop(key, None)
-        target = only_language(settings, "target")
-        if target in vocabulary.codes and (settings.get("decoder_langtok") or not leads_with_language(settings)):
-            generation[key] = vocabulary.word_count + vocabulary.codes.index(target)
-    else:
-        generation.update(job.foreign.get("generation", {}))
-    job.documents[GENERATION] = generation
-    job.documents[CONFIG]["decoder_start_token_id"] = generation.get("decoder_start_token_id")
+def _row(job: Export, token: str) -> int | None:
+    """Return the row of a token of the target's frame. None for its language, unless the run had just one."""
+    if token != TARGET_TAG:
+        return SPECIALS.index(token)
+    vocabulary, codes = job.vocabularies.get("target"), run_languages(job.settings, "target")
+    if vocabulary and len(codes) == 1 and codes[0] in vocabulary.codes:
+        return vocabulary.word_count + vocabulary.codes.index(codes[0])
+    return None
+
+
+def start_row(job: Export, framing: Framing | None) -> int | None:
+    return _row(job, framing.start if framing else EOS)
+
+
+def add_generation(job: Export, framing: Framing | None) -> None:
+    vocabulary, target = job.vocabularies.get("target"), framing.target if framing and framing.target else (EOS,)
+    start, end = start_row(job, framing), _row(job, target[-1]) or SPECIALS.index(EOS)
+    ids = {"decoder_start_token_id": start, "eos_token_id": end, "forced_eos_token_id": end}
+    ids["forced_bos_token_id"] = _row(job, TARGET_TAG) if target[0] == TARGET_TAG else None
+    # transformers counts the first and the last token too.
+    length = min(_MOST_TOKENS, job.settings["max_target_positions"] - 1) + 2
+    generation = {**SPECIAL_IDS, **{key: row for key, row in ids.items() if row is not None}, "max_length": length}
+    own = None if vocabulary and vocabulary.languages else job.foreign.get("generation")
+    job.documents[GENERATION] = {**generation, "decoder_start_token_id": 2, **own} if own else {**generation, **_SEARCH}
+    job.documents[CONFIG]["decoder_start_token_id"] = job.documents[GENERATION].get("decoder_start_token_id")
+    missing = "decoder_start_token_id" if start is None else "forced_bos_token_id"
+    if ids[missing] is None and (start is None or target[0] == TARGET_TAG):
+        job.report.notes.append(f"It has no one target language. Give generate that language's id as {missing}.")

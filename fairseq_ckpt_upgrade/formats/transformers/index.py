@@ -7,7 +7,7 @@ from collections.abc import Collection
 from ...catalog.sizes import Settings
 from ...catalog.structure import Structure
 from ...errors import UpgradeError
-from . import bart, classifiers, ctc, fsmt, language_models, nllb_moe, roberta, speech_to_text, wav2vec2
+from . import bart, classifiers, ctc, language_models, nllb_moe, roberta, speech_to_text, wav2vec2
 from .config import misfits
 from .jobs import Export
 from .table import Table
@@ -17,10 +17,11 @@ TABLES: list[Table] = [
     nllb_moe.NllbMoe(),
     classifiers.Bart(),
     classifiers.MBart(),
-    fsmt.Fsmt(),
+    bart.Fsmt(),
     bart.M2M100(),
     bart.Bart(),
     bart.MBart(),
+    bart.Pegasus(),
     classifiers.XlmRoberta(),
     classifiers.Roberta(),
     roberta.XlmRoberta(),
@@ -37,7 +38,7 @@ TABLES: list[Table] = [
 
 
 def table_of(config: Settings, names: Collection[str] = ()) -> Table:
-    """For a folder with these tensors."""
+    """Return the table for a folder with these tensors."""
     kind = config.get("model_type")
     if not (tables := [table for table in TABLES if table.kind == kind]):
         raise UpgradeError(f"its model_type is {kind}, and we convert {', '.join(sorted({t.kind for t in TABLES}))}.")
@@ -45,10 +46,11 @@ def table_of(config: Settings, names: Collection[str] = ()) -> Table:
 
 
 def table_for(job: Export) -> Table:
-    """The one that fits best."""
+    """Return the table that fits the checkpoint best."""
     structure = Structure(job.checkpoint.weights)
     if not (tables := [t for t in TABLES if t.family in structure.families.get("", ()) and t.serves(job)]):
         what = job.settings.get("arch") or (structure.main.name if structure.main else "kind")
         raise UpgradeError(f"transformers has no class for a model of its architecture ({what}).")
     before = job.foreign.get("config", {}).get("model_type")
-    return min(tables, key=lambda t: (len(misfits(t, job.settings)), not t.mark, t.kind != before, not t.suits(job)))
+    # Only a class with a head can hold one, so that counts before the misfits.
+    return min(tables, key=lambda t: (not t.mark, len(misfits(t, job.settings)), t.kind != before, not t.suits(job)))

@@ -11,13 +11,14 @@ from ...checkpoint.symbols import Vocabulary
 from ...checkpoint.value import Checkpoint
 from ...report import Report
 from ...storage.atomic import Part
-from ...tensors.lazy import Weights
+from ...tensors.lazy import LazyTensor, Weights
 from ..safetensors_file import INDEX, SINGLE, read_json
 
 CONFIG, GENERATION, PREPROCESSOR = "config.json", "generation_config.json", "preprocessor_config.json"
 WEIGHTS = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 # Where our record keeps what the YAML file of an imported model's task would say.
 DATA_CONFIG = "data_config"
+_ROWS = "rows of {}"
 
 
 @dataclass
@@ -34,12 +35,20 @@ class Import:
     weights: Weights = field(default_factory=dict)
     # What an export needs to give the folder back.
     foreign: dict[str, Any] = field(default_factory=dict)
+    # The new place of each row that was moved.
+    moved_rows: dict[int, int] = field(default_factory=dict)
 
     def document(self, name: str) -> Any:
         """Empty if the folder lacks it."""
         path = os.path.join(self.folder, name)
         self.checkpoint.companions.append(path)
         return read_json(path) if os.path.exists(path) else {}
+
+    def recorded_rows(self, name: str) -> LazyTensor | None:
+        """Take from our record the rows of a tensor that the export left out."""
+        provenance = self.record and self.record["provenance"]
+        rows = provenance["foreign"].get("spare", {}).pop(_ROWS.format(name), None) if provenance else None
+        return rows if isinstance(rows, LazyTensor) else None
 
     def feature_extractor(self) -> dict[str, Any]:
         """Release 5 saves it inside the processor's file."""
@@ -57,7 +66,7 @@ class Export:
     weights: Weights = field(default_factory=dict)
     # By name, the tensors that the class has no place for: each itself or, if they are large, its type and shape.
     spare: dict[str, Any] = field(default_factory=dict)
-    # JSON and other files by name, and what writes the rest.
+    # JSON and other files by name.
     documents: dict[str, Any] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
     parts: list[Part] = field(default_factory=list)
@@ -68,6 +77,10 @@ class Export:
     def foreign(self) -> dict[str, Any]:
         """What we kept of the model, if it came from transformers."""
         return self.checkpoint.provenance.foreign if self.checkpoint.provenance else {}
+
+    def keep_rows(self, name: str, rows: LazyTensor) -> None:
+        """Put in our record some rows that no output depends on, and that the folder leaves out."""
+        self.spare[_ROWS.format(name)] = rows
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.checkpoint.weights[name].shape

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...catalog.conventions import POSITION_OFFSET
 from ...catalog.families.transformer import LANGUAGE_MODEL, OUTPUT, TARGET
 from ...catalog.parts import beyond_fairseq, has_experts
 from ...catalog.sizes import Settings
 from ...checkpoint.symbols import SPECIALS, Vocabulary
 from ...options import flag_name
+from ..framing import BOS, EOS, framing_of
+from .generation import NO_PADDING
 from .jobs import GENERATION, Export, Import
-from .table import SPECIAL_IDS, Table, layer_of, layers, modules
-from .tokenizer_files import add_for_one_side
+from .table import SPECIAL_IDS, LayerShapes, Table, layer_of, layers, modules
+from .tokenizer import add_tokenizer
 
 _PROJECTIONS = {f"decoder.project_{end}_dim.weight": f"model.decoder.project_{end}.weight" for end in ("in", "out")}
 
 
 def _first_id(settings: Settings) -> int:
     """fairseq begins a text with the end of the one before it."""
-    return SPECIAL_IDS["bos_token_id" if settings.get("add_bos_token") else "eos_token_id"]
+    return SPECIALS.index(BOS if settings.get("add_bos_token") else EOS)
 
 
 class Xglm(Table):
@@ -37,7 +40,8 @@ class Xglm(Table):
         "decoder_normalize_before": True,
         **dict.fromkeys(("decoder_learned_pos", "layernorm_embedding", "no_decoder_final_norm"), False),
     }
-    never = {**Table.never, "adaptive_input": False, "adaptive_softmax_cutoff": None, "character_embeddings": False}
+    mapped = frozenset(("no_scale_embedding", "add_bos_token", "fsdp_checkpoint_wrap_layer_frequency"))
+    read_keys: tuple[str, ...] = ("scale_embedding",)
     fixed = {key: SPECIAL_IDS[key] for key in ("pad_token_id", "eos_token_id")}
     unsupported: tuple[str, ...] = ("add_cross_attention",)
     defaults = {"scale_embedding": True}
@@ -52,6 +56,17 @@ class Xglm(Table):
         inside = modules(stack, "decoder.", self.embedding[0].partition("embed_tokens")[0])
         return {TARGET: self.embedding[0], **inside, **self.around(settings), OUTPUT: self.embedding[1]}
 
+    def shapes(self, config: Settings) -> LayerShapes:
+        width, inner = config[self.keys["decoder_embed_dim"]], config["ffn_dim"]
+        outer = config.get("word_embed_proj_dim") or width
+        return {
+            **{"*.fc1": (inner, width), "*.fc2": (width, inner)},
+            **{"*.project_in": (width, outer), "*.project_out": (outer, width)},
+            "*{embed_tokens,lm_head}": (config.get("vocab_size"), outer),
+            "*.embed_positions": (config["max_position_embeddings"] + POSITION_OFFSET, width),
+            "*": (width, width),
+        }
+
     def settings_of(self, config: Settings) -> dict[str, Any]:
         widths = dict.fromkeys(("decoder_input_dim", "decoder_output_dim"), config["d_model"])
         return {**widths, "no_scale_embedding": not config["scale_embedding"]}
@@ -60,26 +75,26 @@ class Xglm(Table):
         return {"task": "language_modeling", "tokens_per_sample": job.settings["max_target_positions"]}
 
     def completed(self, job: Export) -> dict[str, Any]:
-        gelu = str(job.settings.get("arch")).startswith("transformer_lm_gpt")
         length = job.settings.get("max_target_positions") or job.settings.get("tokens_per_sample", 1024)
         lengths = dict.fromkeys(("max_source_positions", "max_target_positions"), length)
-        return {"activation_fn": "gelu" if gelu else "relu", **job.settings, **lengths}
+        return {"activation_fn": "relu", **job.settings, **lengths}
 
     def obstacles(self, job: Export) -> list[str]:
         beyond = beyond_fairseq(job.settings) if str(job.settings.get("arch")).startswith("metaseq") else {}
-        problems = [
-            f"transformers' {self.kind} can't express {flag_name(key)} {value}." for key, value in beyond.items()
-        ]
-        experts = has_experts(job.checkpoint.weights)
-        return problems + ["transformers has no language model with fairseq's experts (--moe-freq)."] * experts
+        problems = [f"{self.name} can't express {flag_name(key)} {value}." for key, value in beyond.items()]
+        if has_experts(job.checkpoint.weights):
+            problems.append("transformers has no language model with fairseq's experts (--moe-freq).")
+        if job.settings.get("decoder_input_dim") != job.settings.get("decoder_output_dim"):
+            problems.append(f"{self.name} can't express a --decoder-output-dim other than --decoder-input-dim.")
+        return problems
 
     def config_of(self, job: Export) -> dict[str, Any]:
         return {"scale_embedding": not job.settings.get("no_scale_embedding"), "bos_token_id": _first_id(job.settings)}
 
     def add_files(self, job: Export) -> None:
-        add_for_one_side(job, "target", [SPECIALS[_first_id(job.settings)], "A"])
+        add_tokenizer(job, ["target"], framing_of(job.settings))
         ids = {**SPECIAL_IDS, "bos_token_id": _first_id(job.settings)}
-        job.documents[GENERATION] = {**ids, **job.foreign.get("generation", {})}
+        job.documents[GENERATION] = {**ids, **NO_PADDING, **job.foreign.get("generation", {})}
 
 
 class Opt(Xglm):
@@ -95,6 +110,7 @@ class Opt(Xglm):
     always = {"decoder_learned_pos": True, "no_scale_embedding": True, "layernorm_embedding": False}
     fixed = {**Xglm.fixed, "enable_bias": True, "layer_norm_elementwise_affine": True}
     unsupported, defaults = (), {"do_layer_norm_before": True, "_remove_final_layer_norm": False}
+    read_keys = ("word_embed_proj_dim", "_remove_final_layer_norm")
     bare, embedding = "decoder", (f"model.{TARGET}", "lm_head.weight")
 
     def around(self, settings: Settings) -> dict[str, str]:

@@ -12,13 +12,10 @@ from ...storage.inputs import blaming
 from ...storage.text import numbered_lines
 from ...vocabulary.tokenizer_files import are_numbers
 from ..safetensors_file import read_json
-from .jobs import Export
 from .symbols import WORD_END
 
 Merge = Tuple[str, str]
 _GPT2_END = "<|endoftext|>"
-# The shares of a dictionary that its own merges explain at least, and that no others do.
-_FITS, _STRANGER = 0.9, 0.1
 
 
 class Codes:
@@ -46,35 +43,31 @@ class Codes:
         self.path, self.merges = path, list(merges)
         self.of_bytes = not any(second.endswith(WORD_END) for _, second in merges)
 
-    def check_against(self, job: Export, tokens: Iterable[str]) -> None:
-        """Every token but a single character comes from a merge."""
-        longer = {t for t in tokens if len(t.replace(WORD_END, "")) > 1 and not is_filler(t) and t[0] != "<"}
-        made = longer & {first + second for first, second in self.merges}
-        problem = f"makes only {len(made)} of the checkpoint's {len(longer)} longer symbols."
-        if len(made) < _STRANGER * len(longer):
-            raise UpgradeError(f"it {problem} Name the BPE codes that it was trained with.", path=self.path)
-        if len(made) < _FITS * len(longer):
-            job.report.warnings.append(f"{self.path} {problem} Are they the codes that it was trained with?")
+    def made(self) -> set[str]:
+        return {first + second for first, second in self.merges}
 
-    def pieces_for(self, job: Export, symbols: Sequence[str]) -> list[str]:
-        """A dictionary for GPT-2's tokenizer lists its pieces by their numbers."""
+    def text(self) -> bytes:
+        return merges_text(self.merges)
+
+    def pieces_for(self, symbols: Sequence[str], inputs: list[str]) -> list[str]:
+        """Return the piece of each row. A dictionary for GPT-2's tokenizer lists its pieces by their numbers."""
         if 2 * sum(map(str.isdecimal, symbols)) < sum(not is_filler(each) for each in symbols) - len(SPECIALS):
             return list(symbols)
         folder, name = os.path.split(self.path)
         names = {"encoder.json", name.replace("merges.txt", "vocab.json")} - {name}
         if beside := next(filter(os.path.isfile, (os.path.join(folder, each) for each in sorted(names))), None):
-            job.inputs.append(beside)
+            inputs.append(beside)
             with blaming(beside):
                 pieces = {str(number): piece for piece, number in read_json(beside).items()}
         elif are_numbers(tuple(symbols)):
             raise UpgradeError("its vocabulary is not beside it. Put the tokenizer's vocab.json there.", path=self.path)
         else:
-            listed = [*_byte_pieces(), *(first + second for first, second in self.merges), _GPT2_END]
+            listed = [*byte_pieces(), *(first + second for first, second in self.merges), _GPT2_END]
             pieces = {str(number): piece for number, piece in enumerate(listed)}
         return [pieces.get(symbol, symbol) for symbol in symbols]
 
 
-def _byte_pieces() -> list[str]:
+def byte_pieces() -> list[str]:
     """In GPT-2's order: the bytes that print as themselves, then stand-ins for the others."""
     printing = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     return list(map(chr, [*printing, *range(0x100, 0x200 - len(printing))]))

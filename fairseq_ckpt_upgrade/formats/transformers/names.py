@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from ...catalog.family import pattern
 from ...checkpoint.value import is_bookkeeping
 from ...errors import UpgradeError
-from ...report import fold
+from ...report import few, fold
 from ...storage import limits
 from ...tensors.lazy import LazyTensor, Weights, Zeros
+from .config import misshapen
 from .jobs import Export, Import
 from .table import Table
 
@@ -42,13 +43,16 @@ def _add_spare(table: Table, job: Import) -> None:
 
 
 def to_fairseq(table: Table, job: Import) -> None:
-    """What fairseq has no place for goes into `foreign`."""
+    """Give `job` its tensors under fairseq's names. What fairseq has no place for goes into `foreign`."""
     bare, newer = re.compile(rf"({table.bare})\b"), {old: new for new, old in table.older_names.items()}
-    stored = {table.base * bool(bare.match(name)) + name: tensor for name, tensor in job.checkpoint.weights.items()}
+    stored = {
+        (table.base if bare.match(name) else "") + name: tensor for name, tensor in job.checkpoint.weights.items()
+    }
     job.foreign["names"] = list(stored)
     left = job.left = {_respelled(name, newer): tensor for name, tensor in stored.items()}
     if any(job.settings.get(key, 0) > len(left) for key in ("encoder_layers", "decoder_layers")):
         raise UpgradeError("config.json has more layers than the weights. Use the files of one model.")
+    whole = dict(left)
     if not table.may_untie or job.config.get("tie_word_embeddings", True):
         saved = [left[name] for name in table.embedding if name in left]
         left.update({name: saved[0] for name in table.embedding if saved and name not in left})
@@ -56,6 +60,9 @@ def to_fairseq(table: Table, job: Import) -> None:
     pairs = table.pairs(job.settings)
     if lacking := fold(dict.fromkeys(name for name in pairs.values() if name not in left)):
         raise UpgradeError(f"its weights lack {lacking}, which fairseq needs. Use a folder with the whole model.")
+    checked = {name: whole[name] for name in pairs.values() if name in whole}
+    if wrong := misshapen(table, job.config, checked):
+        raise UpgradeError(f"its weights don't fit config.json: {few(wrong, 3)}. Use the files of one model.")
     weights = job.weights = {ours: left[theirs] for ours, theirs in pairs.items()}
     for name in set(pairs.values()):
         del left[name]
@@ -85,12 +92,15 @@ def is_tied(table: Table, job: Export) -> bool:
 
 
 def to_transformers(table: Table, job: Export) -> None:
-    """Under the names that the model had when it came from transformers, if it did."""
-    weights, pairs, name = job.checkpoint.weights, table.pairs(job.settings), f"transformers' {table.kind}"
+    """Give `job` its tensors, under today's names in transformers."""
+    weights, pairs, name = job.checkpoint.weights, table.pairs(job.settings), table.name
     unpaired = [each for each in weights if each not in pairs and not is_bookkeeping(each)]
     spare, problems = {each: weights[each] for each in unpaired if pattern(*table.spare).fullmatch(each)}, []
     if extra := [each for each in unpaired if each not in spare]:
-        problems.append(f"{name} has no place for {fold(extra)}. If the model works without them, pass --skip.")
+        heads = all(each.startswith("classification_heads.") for each in extra)
+        problems.append(
+            f"{name} has no place for {fold(extra)}.{' To leave a head out, pass --skip.' if heads else ''}"
+        )
     if lacking := [each for each in pairs if each not in weights]:
         problems.append(f"{name} needs {fold(lacking)}, which this model lacks.")
     if problems:
@@ -106,7 +116,11 @@ def to_transformers(table: Table, job: Export) -> None:
         job.report.notes.append(f"{name} ties all embeddings or none, so {fold(shared)} is a copy there.")
     job.weights = {**result, **job.foreign.get("tensors", {}), **result}
     table.on_export(job)
-    older = {each: _respelled(each, table.older_names) for each in job.weights}
+
+
+def as_saved(table: Table, job: Export) -> Weights:
+    """Return the tensors under the names that the model had when it came from transformers, if it did."""
+    had, older = job.foreign.get("names", ()), {each: _respelled(each, table.older_names) for each in job.weights}
     spelled = {older[each] if older[each] in had else each: tensor for each, tensor in job.weights.items()}
-    start = len(table.base) * table.is_base
-    job.weights = {each[start * each.startswith(table.base) :]: tensor for each, tensor in spelled.items()}
+    start = len(table.base) if table.is_base else 0
+    return {each[start:] if each.startswith(table.base) else each: tensor for each, tensor in spelled.items()}

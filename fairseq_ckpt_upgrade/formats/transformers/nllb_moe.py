@@ -8,13 +8,14 @@ from ...catalog.parts import EXPERT_COUNT, GATE, expert_name, has_experts
 from ...catalog.sizes import Settings
 from ...errors import UpgradeError
 from .bart import M2M100, STACKS
-from .generation import SEARCH, add_generation
-from .jobs import Export, Import
-from .table import installed_release, same
+from .jobs import CONFIG, Export, Import
+from .table import ROUTING, LayerShapes, same
 
 _FRACTION = "moe_eval_capacity_token_fraction"
 _RENAMED = {"encoder_attn": "cross_attention", "final_layer_norm": "ff_layer_norm", "fc": "ffn.fc"}
-_LACKING = "moe_top1_expert moe_cmr moe_fom moe_expert_ffn_dim alternate_ffn_embed_dim alternate_decoder_ffn_embed_dim"
+# transformers reads this file in place of config.json from release 5 on, and stops at its `router_dtype`.
+_FOR_RELEASE_5 = "config.5.0.0.json"
+_USE_4 = "(release 5 sends tokens to the wrong experts: run this folder with transformers 4.57)"
 
 
 def _sparse_layers(settings: Settings, stack: str) -> range:
@@ -34,7 +35,9 @@ class NllbMoe(M2M100):
         "moe_normalize_gate_prob_before_dropping": "normalize_router_prob_before_dropping",
         "moe_batch_prioritized_routing": "batch_prioritized_routing",
     }
-    never = {**M2M100.never, **dict.fromkeys([*_LACKING.split(), "use_stable_embedding"], False)}
+    mapped = M2M100.mapped | {"use_moe_pad_mask", "moe_gating_use_fp32", "moe_freq"}
+    never = M2M100.never - ROUTING
+    read_keys = (*M2M100.read_keys, "router_ignore_padding_tokens", "router_dtype")
     unsupported = ("router_bias",)
 
     def stack(self, stack: str, settings: Settings) -> dict[str, str]:
@@ -53,6 +56,9 @@ class NllbMoe(M2M100):
         gates = {f"{layer}moe_layer.{GATE}": f"model.{layer}ffn.router.classifier.weight" for layer in sparse}
         return {**super().pairs(settings), **gates}
 
+    def shapes(self, config: Settings) -> LayerShapes:
+        return {"*.router.classifier": (config["num_experts"], config["d_model"]), **super().shapes(config)}
+
     def settings_of(self, config: Settings) -> dict[str, Any]:
         routing = {"use_moe_pad_mask": not config.get("router_ignore_padding_tokens")}
         return {**super().settings_of(config), **routing, "moe_gating_use_fp32": True}
@@ -60,6 +66,7 @@ class NllbMoe(M2M100):
     def before_import(self, job: Import) -> None:
         if job.settings[EXPERT_COUNT] > len(job.left):
             raise UpgradeError("config.json has more experts than the weights. Use the files of one model.")
+        super().before_import(job)
 
     def serves(self, job: Export) -> bool:
         return has_experts(job.checkpoint.weights)
@@ -85,15 +92,15 @@ class NllbMoe(M2M100):
         return {**super().config_of(job), "router_ignore_padding_tokens": ignores, "router_dtype": "float32"}
 
     def add_files(self, job: Export) -> None:
-        self.add_tokenizer(job, unasked=True)
-        add_generation(job, **SEARCH)
+        super().add_files(job)
+        job.documents[_FOR_RELEASE_5] = {**job.documents[CONFIG], "router_dtype": _USE_4}
+        job.documents[CONFIG]["configuration_files"] = [_FOR_RELEASE_5]
+        job.report.notes.append(
+            "Run this folder with transformers 4.57. Release 5 sends tokens to the wrong experts "
+            "(NllbMoeExperts.forward), so the folder does not load there."
+        )
         if job.settings[_FRACTION] < 1:
-            job.report.warnings.append(
-                f"Its {_FRACTION} is {job.settings[_FRACTION]}, so a full expert drops tokens, and which ones depends "
-                "on the batch. For outputs that don't, set it to 1 in both libraries."
-            )
-        if installed_release() != "4":
-            job.report.warnings.append(
-                "transformers 5 sends tokens to the wrong experts (NllbMoeExperts.forward, from 5.0 to 5.27), so its "
-                "outputs are wrong for any such model. Run this folder with transformers 4.57."
+            job.report.notes.append(
+                f"Its {_FRACTION} is {job.settings[_FRACTION]}, so in both libraries a full expert drops tokens, and "
+                f"which ones depends on the batch. For outputs that don't, pass --set {_FRACTION}=1."
             )

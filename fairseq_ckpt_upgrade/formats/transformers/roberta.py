@@ -10,10 +10,10 @@ from ...catalog.sizes import Settings
 from ...checkpoint.symbols import Vocabulary
 from ...errors import UpgradeError
 from ...tensors.lazy import Computed, LazyTensor
-from .jobs import Export, Import
-from .table import ENCODER_KEYS, SPECIAL_IDS, Table, layers, modules, same
+from ..framing import framing_of
+from .jobs import CONFIG, Export, Import
+from .table import ENCODER_KEYS, SPECIAL_IDS, LayerShapes, Table, layers, modules, same
 from .tokenizer import add_tokenizer
-from .tokenizer_files import add_for_sentences
 
 _WORDS, _POSITIONS, _TYPES = (f"roberta.embeddings.{x}_embeddings.weight" for x in ("word", "position", "token_type"))
 _OUR_POSITIONS = f"{STACK}embed_positions.weight"
@@ -45,10 +45,16 @@ def _with_token_type(positions: LazyTensor, token_types: LazyTensor) -> LazyTens
 class Roberta(Table):
     kind, model, family, architecture = "roberta", "RobertaForMaskedLM", ROBERTA, "roberta"
     matrices, stacks, tokenizer_class = {"source": SHARE_HEAD.name}, (STACK[:-1],), "RobertaTokenizer"
+    always = {"encoder_normalize_before": False, "no_scale_embedding": True}
+    mapped, read_keys = frozenset(("init_token", "separator_token", "pooler_activation_fn")), ("type_vocab_size",)
     keys = ENCODER_KEYS
     optional_keys = {"dropout": "hidden_dropout_prob", "attention_dropout": "attention_probs_dropout_prob"}
     fixed = {**SPECIAL_IDS, "layer_norm_eps": 1e-5, "position_embedding_type": "absolute"}
-    needs, unsupported, defaults = ("max_position_embeddings",), ("is_decoder",), {"layer_norm_eps": 1e-12}
+    needs, unsupported, defaults = (
+        ("max_position_embeddings",),
+        ("is_decoder", "add_cross_attention"),
+        {"layer_norm_eps": 1e-12},
+    )
     base, bare = "roberta.", "embeddings|encoder|pooler"
     embedding: tuple[str, ...] = (_WORDS, "lm_head.decoder.weight")
 
@@ -61,7 +67,21 @@ class Roberta(Table):
             **{"encoder.lm_head.bias": "lm_head.bias", SHARE_HEAD.alias: self.embedding[-1]},
         }
 
+    def shapes(self, config: Settings) -> LayerShapes:
+        width, inner, rows = config["hidden_size"], config["intermediate_size"], config.get("vocab_size")
+        return {
+            **{"*.intermediate.dense": (inner, width), "*.layer.#.output.dense": (width, inner)},
+            "{*.word_embeddings,lm_head,lm_head.decoder}": (rows, width),
+            "*.position_embeddings": (config[self.needs[0]], width),
+            "*.token_type_embeddings": (config.get("type_vocab_size"), width),
+            "*": (width, width),
+        }
+
     def settings_of(self, config: Settings) -> dict[str, Any]:
+        if not self.mark and config["hidden_act"] != "gelu":
+            raise UpgradeError(
+                f"its layers use {config['hidden_act']} and its head gelu, and fairseq has one for both."
+            )
         return dict.fromkeys(("max_positions", "tokens_per_sample"), config[self.needs[0]] - POSITION_OFFSET)
 
     def on_import(self, job: Import) -> None:
@@ -74,7 +94,13 @@ class Roberta(Table):
         return {"task": "masked_lm", "criterion": "masked_lm"}
 
     def completed(self, job: Export) -> dict[str, Any]:
-        return {"activation_fn": "gelu", **job.settings, "max_source_positions": job.settings.get("max_positions")}
+        assumed = {"activation_fn": "gelu", "no_scale_embedding": True}
+        return {**assumed, **job.settings, "max_source_positions": job.settings.get("max_positions")}
+
+    def obstacles(self, job: Export) -> list[str]:
+        if self.mark or (activation := job.settings["activation_fn"]) == "gelu":
+            return []
+        return [f"the head of {self.name} always uses gelu, and this model's has --activation-fn {activation}."]
 
     def config_of(self, job: Export) -> dict[str, Any]:
         types = job.foreign.get("config", {}).get("type_vocab_size", 1)
@@ -90,10 +116,8 @@ class Roberta(Table):
         weights.update({copy: weights.pop(copy, weights[name]) for copy, name in _COPIES.items() if copy in had})
 
     def add_files(self, job: Export) -> None:
-        if job.bpe_codes:
-            add_for_sentences(job)
-        else:
-            add_tokenizer(job, self.tokenizer_class)
+        if not add_tokenizer(job, ["source"], framing_of(job.settings)):
+            job.documents[CONFIG]["tokenizer_class"] = self.tokenizer_class
 
 
 class XlmRoberta(Roberta):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from pathlib import Path
 from typing import Any
 
 from ...catalog.families import speech_to_text
@@ -11,14 +11,17 @@ from ...catalog.families.transformer import OUTPUT, TARGET, stack_sizes
 from ...catalog.sizes import Dimension, Layers, Settings
 from ...catalog.structure import measure
 from ...checkpoint.symbols import Vocabulary
+from ...errors import UpgradeError
 from ...tensors.lazy import LazyTensor
 from ...vocabulary.data_folder import as_data_folder, first_path
 from ...vocabulary.text_files import read_yaml
 from . import tokenizer_files as files
 from .bart import STACKS, Bart
-from .generation import SEARCH, add_generation
+from .generation import add_generation
 from .jobs import DATA_CONFIG, PREPROCESSOR, Export, Import
-from .table import Table, layer_of, layers, modules, same
+from .splitters import Pieces, Words
+from .table import LayerShapes, Table, layer_of, layers, modules, same
+from .tokenizer import add_for_decoding, add_tokenizer, has_symbols, refuse_options
 
 _SUBSAMPLE, _LAYERS, _CMVN = "encoder.subsample.conv_layers", "encoder.transformer_layers", "utterance_cmvn"
 _SIZES = (
@@ -46,6 +49,12 @@ def _transforms(config: Settings) -> list[str]:
     return list(next((by_split[split] for split in ("_eval", "*") if by_split.get(split) is not None), ()))
 
 
+def _writers(spec: files.Spec) -> list[files.Writer]:
+    return (
+        [files.speech_to_text] if isinstance(spec.sides[0], Pieces) else [] if spec.sides[0].path else [files.generic]
+    )
+
+
 class Speech2Text(Table):
     kind, model = "speech_to_text", "Speech2TextForConditionalGeneration"
     family, architecture, matrices = speech_to_text.TRANSFORMER, "s2t_transformer", {"target": TARGET}
@@ -58,6 +67,7 @@ class Speech2Text(Table):
         **{f"{stack}_normalize_before": True for stack in STACKS},
         **dict.fromkeys(("decoder_learned_pos", "layernorm_embedding"), False),
     }
+    mapped, read_keys = frozenset(("no_scale_embedding", "pos_enc_type")), ("scale_embedding",)
     needs, defaults, stacks = ("conv_kernel_sizes",), {"scale_embedding": True}, ("decoder",)
     embedding, may_untie, spare = (f"model.{TARGET}", "lm_head.weight"), True, ("encoder.ctc_proj.*",)
 
@@ -68,6 +78,13 @@ class Speech2Text(Table):
             names.update(layers(layer_of(stack), settings[f"{stack}_layers"], ours, f"{stack}.layers"))
             names.update(same([f"{stack}.layer_norm"]))
         return {**modules(names, theirs="model."), TARGET: self.embedding[0], OUTPUT: self.embedding[1]}
+
+    def shapes(self, config: Settings) -> LayerShapes:
+        kernels, inner = config["conv_kernel_sizes"], config["conv_channels"]
+        reads = [config["input_feat_per_channel"] * config["input_channels"], *(inner // 2 for _ in kernels[1:])]
+        makes = [*(inner for _ in kernels[1:]), 2 * config["d_model"]]
+        own = {f"*.conv_layers.{n}": shape for n, shape in enumerate(zip(makes, reads, kernels))}
+        return {**own, **Bart().shapes(config)}
 
     def settings_of(self, config: Settings) -> dict[str, Any]:
         kernels = ",".join(str(int(size)) for size in config["conv_kernel_sizes"])
@@ -104,7 +121,7 @@ class Speech2Text(Table):
         }
 
     def obstacles(self, job: Export) -> list[str]:
-        config, name = _data_config(job) or {}, f"transformers' {self.kind}"
+        config, name = _data_config(job) or {}, self.name
         lacking = [each for each in _transforms(config) if each != _CMVN]
         lacking += [key for key in ("use_audio_input", "prepend_bos_and_append_tgt_lang_tag") if config.get(key)]
         return [f"{name} can't express {each}, which the task's YAML file asks for." for each in lacking]
@@ -120,19 +137,19 @@ class Speech2Text(Table):
         }
 
     def _add_tokenizer(self, job: Export) -> None:
-        files.refuse_option(job, "bpe_codes", f"transformers' {self.model} has no use for it.")
-        if not files.has_symbols(job, "target"):
+        refuse_options(job, f"transformers' {self.model} has no use for it.", ["bpe_codes"])
+        if not has_symbols(job, "target"):
             return
-        if job.sentencepiece_model:
-            job.files[files.PIECES] = Path(files.pieces_of(job, job.tokens("target")).path).read_bytes()
-            job.documents["vocab.json"] = files.rows_of(job.tokens("target"))
-            files.name_class(job, "Speech2TextTokenizer")
-        else:  # decoding needs only the dictionary
-            files.add_steps(job, "target", files.by_words(job.tokens("target")), ["A", "</s>"])
+        labels, notes = Words(job.tokens("target")), len(job.report.notes)
+        if not add_tokenizer(job, ["target"], files.PLAIN, _writers):  # decoding needs only the dictionary
+            with contextlib.suppress(UpgradeError):
+                written = files.decoding_only(files.Spec([labels], files.PLAIN, {}, {}, None, 0))
+                del job.report.notes[notes:]
+                add_for_decoding(job, written)
 
     def add_files(self, job: Export) -> None:
         self._add_tokenizer(job)
-        add_generation(job, **SEARCH)
+        add_generation(job, files.PLAIN)
         if (config := _data_config(job)) is None:
             job.report.warnings.append(
                 f"Its {job.settings.get('config_yaml')} is not beside it, so nothing says how its features are "

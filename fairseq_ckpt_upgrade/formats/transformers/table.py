@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Dict, Optional, Tuple
 
 from ...catalog.family import Family
 from ...catalog.sizes import Settings, Shapes
 from ...checkpoint.settings import with_settings
 from ...checkpoint.symbols import Vocabulary
+from ..accounting import NO_LIBRARY_HAS
 from . import symbols
 from .jobs import Export, Import
 
@@ -21,6 +22,20 @@ ENCODER_KEYS = {
     "activation_fn": "hidden_act",
 }
 SPECIAL_IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+# The settings of experts that only NLLB's class has.
+ROUTING = frozenset(
+    [
+        "moe_gating_use_fp32",
+        "moe_normalize_gate_prob_before_dropping",
+        "use_moe_pad_mask",
+        "moe_batch_prioritized_routing",
+        "moe_second_expert_policy",
+        "moe_eval_capacity_token_fraction",
+        "moe_eom",
+    ]
+)
+# By a glob of modules, the shape of the weight. The first glob that matches counts, and None is any length.
+LayerShapes = Dict[str, Tuple[Optional[int], ...]]
 
 
 def same(names: Iterable[str]) -> dict[str, str]:
@@ -28,7 +43,7 @@ def same(names: Iterable[str]) -> dict[str, str]:
 
 
 def modules(names: Mapping[str, str], ours: str = "", theirs: str = "") -> dict[str, str]:
-    """The weight and the bias of each, after those prefixes."""
+    """Return the weight and the bias of each module in `names`, after the two prefixes."""
     return {f"{ours}{a}.{leaf}": f"{theirs}{b}.{leaf}" for a, b in names.items() for leaf in ("weight", "bias")}
 
 
@@ -38,19 +53,9 @@ def layers(names: Mapping[str, str], count: int, ours: str = "layers", theirs: s
 
 def layer_of(stack: str) -> dict[str, str]:
     """The modules of a layer that both sides name alike."""
-    attentions = ("self_attn", "encoder_attn")[: 1 + (stack == "decoder")]
+    attentions = ("self_attn", "encoder_attn") if stack == "decoder" else ("self_attn",)
     parts = [a + part for a in attentions for part in (".k_proj", ".v_proj", ".q_proj", ".out_proj", "_layer_norm")]
     return same([*parts, "fc1", "fc2", "final_layer_norm"])
-
-
-def installed_release() -> str:
-    """The first number of transformers' version here, or nothing."""
-    import importlib.metadata
-
-    try:
-        return importlib.metadata.version("transformers").partition(".")[0]
-    except importlib.metadata.PackageNotFoundError:
-        return ""
 
 
 class Table:
@@ -69,11 +74,13 @@ class Table:
     keys: Mapping[str, str]
     optional_keys: Mapping[str, str] = same(("dropout", "attention_dropout", "activation_dropout"))
     needs: tuple[str, ...] = ()
-    # Switches that the class has built in, and settings that it lacks, with the value that changes nothing.
+    # Each computing and framing setting of the family is among `keys`, or in one of these three: the switches that
+    # the class has built in, the settings that the table follows in another way, and those that must be idle.
     always: Mapping[str, bool] = {}
-    never: Mapping[str, Any] = dict.fromkeys(
-        ("no_token_positional_embeddings", "cross_self_attention", "lang_tok_replacing_bos_eos"), False
-    )
+    mapped: frozenset[str] = frozenset()
+    never: frozenset[str] = NO_LIBRARY_HAS | ROUTING | {"no_token_positional_embeddings"}
+    # Other keys of config.json that an import reads.
+    read_keys: tuple[str, ...] = ()
     # Keys of config.json: those that fairseq has built in, those that it lacks, and what an absent one means.
     fixed: Mapping[str, Any] = SPECIAL_IDS
     unsupported: tuple[str, ...] = ()
@@ -93,14 +100,31 @@ class Table:
     stacks: tuple[str, ...] = ("encoder", "decoder")
     spelling = ""
 
+    @property
+    def name(self) -> str:
+        return f"transformers' {self.kind}"
+
+    @property
+    def readers(self) -> tuple[str, ...]:
+        """The families whose settings decide the model's output."""
+        return (self.family.name,)
+
+    @property
+    def honoured(self) -> set[str]:
+        return {*self.keys, *self.optional_keys, *self.always, *self.mapped}
+
     def pairs(self, settings: Settings) -> dict[str, str]:
-        """Every tensor that both sides have."""
+        """Return every tensor that both sides have."""
+        raise NotImplementedError
+
+    def shapes(self, config: Settings) -> LayerShapes:
+        """Return the shapes that transformers builds from `config`."""
         raise NotImplementedError
 
     # ---- into fairseq
 
     def settings_of(self, config: Settings) -> dict[str, Any]:
-        """Those that no key gives as it is."""
+        """Return the settings that no key gives as it is."""
         raise NotImplementedError
 
     def before_import(self, job: Import) -> None:
@@ -110,16 +134,20 @@ class Table:
         """Take from `left` what no pair covers."""
 
     def spare_shapes(self, job: Import) -> Shapes:
-        """Of the tensors that fairseq's model needs and no folder has."""
+        """Return the shapes of the tensors that fairseq's model needs and no folder has."""
         return {}
+
+    def spelling_in(self, job: Import) -> str:
+        """Return how fairseq spells the folder's languages. Empty if it has none."""
+        return self.spelling
 
     def vocabularies_of(self, job: Import) -> dict[str, Vocabulary]:
         rows = {side: job.weights[name].shape[0] for side, name in self.matrices.items()}
-        found = {side: symbols.read_vocabulary(job, side, count, self.spelling) for side, count in rows.items()}
+        found = {side: symbols.read_vocabulary(job, side, count, self.spelling_in(job)) for side, count in rows.items()}
         return {side: vocabulary for side, vocabulary in found.items() if vocabulary}
 
     def task_of(self, job: Import, vocabulary: Vocabulary | None) -> dict[str, Any]:
-        """The rest of a run's settings, for a folder that we did not export."""
+        """Return the rest of a run's settings, for a folder that we did not export."""
         raise NotImplementedError
 
     def restated(self, job: Import, trainer_state: dict[str, Any]) -> dict[str, Any]:
@@ -129,28 +157,32 @@ class Table:
     # ---- out of fairseq
 
     def serves(self, job: Export) -> bool:
-        """For a model of its family."""
+        """True if the class is meant for this model, which is of the table's family."""
         return True
 
     def suits(self, job: Export) -> bool:
-        """Decides between tables that fit equally."""
+        """True to prefer this table to others that fit equally."""
         return True
 
     def completed(self, job: Export) -> dict[str, Any]:
-        """The settings, with what fairseq assumes where a file is silent."""
+        """Return the settings, with what fairseq assumes where a file is silent."""
         raise NotImplementedError
 
     def obstacles(self, job: Export) -> list[str]:
-        """What the class can't express, besides `always` and `never`."""
+        """Describe what the class can't express, besides `always` and `never`."""
         return []
 
+    def faults(self, job: Export, release: tuple[int, ...]) -> str:
+        """Return what that release of transformers does wrongly with this model, if release 5 is right."""
+        return ""
+
     def config_of(self, job: Export) -> dict[str, Any]:
-        """The keys that no setting gives as it is."""
+        """Return the keys that no setting gives as it is."""
         raise NotImplementedError
 
     def on_export(self, job: Export) -> None:
         """Add the tensors that no pair covers."""
 
     def add_files(self, job: Export) -> None:
-        """All but the weights and config.json."""
+        """Add all files but the weights and config.json."""
         raise NotImplementedError

@@ -1,208 +1,312 @@
-"""Tokenizers whose ids are the checkpoint's rows, written as the files that their classes read."""
+"""The classes of tokenizer that may serve a model, each as the files that it reads. Ids are the checkpoint's rows."""
 
 from __future__ import annotations
 
-import base64
-from collections.abc import Iterable, Sequence
+import json
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, NamedTuple
 
-from ...checkpoint.symbols import MASK, SPECIALS
-from ...errors import UpgradeError, import_extra
-from ...report import few
-from ..sentence_pieces import SentencePieceModel
-from .jobs import CONFIG, Export
-from .merges import Codes, keeping_whole, merges_text
-from .symbols import GOES_ON, OF_SIDE, with_word_ends
+from ...catalog.languages import M2M_100, MBART_50, MBART_CC25, NLLB_200
+from ...checkpoint.symbols import MASK, SPECIALS, todays_codes
+from ...errors import import_extra
+from ..framing import EOS, SOURCE_TAG, TAGS, TARGET_TAG, TEXT, UNK, Framing
+from ..sentence_pieces import WORD_START, proto_class
+from .merges import keeping_whole, merges_text
+from .splitters import Bytes, Pieces, Subwords, Unlike, Words, is_ordinary
+from .symbols import OF_SIDE, TOKENIZER_CONFIG, WHOLE_WORDS, with_word_ends
+from .tokenizer_json import tokenizer_json, vocabulary_json
 
-TOKENIZER_CONFIG, MERGES, PIECES = "tokenizer_config.json", "merges.txt", "sentencepiece.bpe.model"
-SIDES_PIECES = ("source.spm", "target.spm")
-# SentencePiece's number for its BPE, and a score that no piece wins with.
-BPE, NEVER = 2, -1e9
+MERGES, PIECES, SIDES_PIECES = "merges.txt", "sentencepiece.bpe.model", ("source.spm", "target.spm")
+PLAIN = Framing((TEXT, EOS), (TEXT, EOS))
+LEADING = Framing((SOURCE_TAG, TEXT, EOS), (TARGET_TAG, TEXT, EOS))
+TRAILING = Framing((TEXT, EOS, SOURCE_TAG), (TEXT, EOS, TARGET_TAG), TARGET_TAG)
+_NLLB_PIECES = 256_000
 _ROLES = dict(zip(("bos_token", "pad_token", "eos_token", "unk_token"), SPECIALS))
-_METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
-_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-# Only GPT-2's tokenizer has so many symbols that are numbers.
-_MOST_NUMBERS = 20_000
-_MOSES_ESCAPES = {"'": "&apos;", '"': "&quot;", "&": "&amp;"}
+# A language code that occurs in no ordinary text, so that it can be a special token as it is.
+_DISTINCT = re.compile(r"[a-z]{2,3}_[A-Z][A-Za-z]{1,3}")
 
 
-def rows_of(tokens: Sequence[str]) -> dict[str, int]:
-    return {token: row for row, token in enumerate(tokens)}
+class Spec(NamedTuple):
+    """What a tokenizer must do."""
+
+    # The real tokenizer of the source and, if the model has a decoder for text, of the target.
+    sides: Sequence[Words]
+    framing: Framing
+    # Each language's symbol by its code, and by side the codes of the run.
+    languages: Mapping[str, str]
+    run: Mapping[str, Sequence[str]]
+    # The length of the longest input, and the rows of the folder's input embedding.
+    length: int | None
+    rows: int
 
 
-def name_class(job: Export, class_name: str, **options: Any) -> None:
-    length = job.settings.get("max_source_positions") or job.settings.get("max_target_positions")
-    common = {"clean_up_tokenization_spaces": False, **({"model_max_length": length} if length else {})}
-    job.documents[TOKENIZER_CONFIG] = {"tokenizer_class": class_name, **common, **options}
-    job.documents[CONFIG]["tokenizer_class"] = class_name
+class Sample(NamedTuple):
+    """A text of the comparison. `key` is text, text_target, or ids if it is decoded."""
+
+    text: str
+    key: str
+    side: Words
+    # Its pieces that have no row.
+    unknown: Sequence[str]
 
 
-def refuse_option(job: Export, option: str, reason: str) -> None:
-    if path := getattr(job, option):
-        raise UpgradeError(f"{reason} Leave out --{option.replace('_', '-')}.", path=path)
+class Limit(NamedTuple):
+    """A difference from the real tokenizer that we accept, since no class of transformers is without it."""
+
+    # What the report says if a sample shows it, and which samples may.
+    text: str
+    covers: Callable[[Sample], bool]
+    # False if it concerns only text that the model was never trained on.
+    warns: bool = False
 
 
-def has_symbols(job: Export, *sides: str) -> bool:
-    if not (known := all(map(job.tokens, sides))):
-        job.report.warnings.append("Its symbols are not known, so no tokenizer was written. Pass --from-dict.")
-    return known
+class Files(NamedTuple):
+    class_name: str
+    contents: dict[str, bytes]
+    # If `src_lang` and `tgt_lang` choose the languages, the name that they take for each code.
+    names: Mapping[str, str] = {}
+    limits: Sequence[Limit] = ()
+    notes: Sequence[str] = ()
 
 
-def _are_words(job: Export, tokens: Sequence[str]) -> bool:
-    """Or else the report says what the tokenizer needs."""
-    bpe = str(job.settings.get("bpe") or "")
-    if bpe == "sentencepiece" or any(token.startswith("▁") for token in tokens):
-        option = "--sentencepiece-model FILE"
-    elif bpe or any(token.endswith(GOES_ON) or token.startswith("Ġ") for token in tokens):
-        option = "--bpe-codes FILE"
-    elif sum(map(str.isdecimal, tokens)) > max(_MOST_NUMBERS, len(tokens) // 2):
-        option = "--bpe-codes with GPT-2's vocab.bpe"
-    else:
-        return True
-    job.report.notes.append(f"Its symbols are pieces of words, so no tokenizer was written. Pass {option}.")
-    return False
+Writer = Callable[[Spec], Files]
+_RESPELLS = Limit(
+    "The dictionary lacks some pieces. Where fairseq reads <unk> for one, as in {text}, the tokenizer uses others.",
+    lambda s: s.key != "ids" and any(map(s.side.has_piece, s.unknown)),
+)
+_FUSES = Limit(
+    "Unknown words that follow each other, as in {text}, become one <unk>.",
+    lambda s: len(s.unknown) > 1 and not s.side.path,
+)
+_KEEPS_LAST_SPACE = Limit(
+    "NllbTokenizer makes a token of white space that ends a text, as it does for the published NLLB. Strip your lines.",
+    lambda s: s.key != "ids" and s.text[-1].isspace(),
+    warns=True,
+)
+_SOURCE_LABELS = Limit(
+    "FSMTTokenizer splits text_target as it does a source. For labels, make a second FSMTTokenizer with the two "
+    "languages and the two vocab files swapped.",
+    lambda s: s.key == "text_target",
+    warns=True,
+)
+_OF_FSMT = (
+    Limit("FSMTTokenizer deletes tabs. Replace them with spaces.", lambda s: "\t" in s.text),
+    Limit(
+        "FSMTTokenizer may cut an unknown word, as in {text}, where fairseq reads one <unk>.",
+        lambda s: bool(s.unknown) and not s.side.path,
+    ),
+    Limit(
+        "FSMTTokenizer normalises punctuation, as WMT19's scripts did and --tokenizer moses does not. So {text} gets "
+        "other ids than in fairseq.",
+        lambda s: s.key != "ids" and not "".join(s.text.split()).isalnum(),
+        warns=True,
+    ),
+)
+_MOSES = "The tokenizer splits text as fairseq's --tokenizer moses does, and needs sacremoses."
+_SPACES = "The tokenizer splits text at white space only, as fairseq does without --tokenizer and --bpe."
 
 
-def _tell_of_moses(job: Export, tokens: Sequence[str]) -> None:
-    job.report.notes.append("The tokenizer splits text as fairseq's --tokenizer moses does, and needs sacremoses.")
-    signs = [
-        f"--{key.replace('_', '-')}" for key in ("moses_no_escape", "moses_no_dash_splits") if job.settings.get(key)
-    ]
-    signs += [
-        f"the symbol {bare}" for bare, escape in _MOSES_ESCAPES.items() if bare in tokens and escape not in tokens
-    ]
-    if signs:
-        job.report.warnings.append(
-            f"Its text was split otherwise, since it has {signs[0]}. The tokenizer escapes such characters and splits "
-            "at hyphens, so text with those gets other ids than in fairseq."
-        )
+def files_of(
+    spec: Spec | None, class_name: str, contents: dict[str, bytes], options: dict[str, Any], **rest: Any
+) -> Files:
+    length = {"model_max_length": spec.length} if spec and spec.length else {}
+    config = {"tokenizer_class": class_name, "clean_up_tokenization_spaces": False, **length, **options}
+    return Files(class_name, {**contents, TOKENIZER_CONFIG: json.dumps(config, indent=2).encode() + b"\n"}, **rest)
 
 
-def _word_codes(job: Export, codes: Codes, tokens: Sequence[str]) -> None:
-    codes.check_against(job, with_word_ends(tokens))
-    job.files[MERGES] = merges_text(codes.merges)
-    _tell_of_moses(job, tokens)
+def _padded(spec: Spec, tokens: Sequence[str]) -> list[str]:
+    """CTranslate2's converter needs a token for each row, and the folder's source embedding may be padded."""
+    return [*tokens, *(f"madeupword{row}_" for row in range(len(tokens), spec.rows))]
 
 
-def pieces_of(job: Export, tokens: Sequence[str]) -> SentencePieceModel:
-    model = SentencePieceModel(str(job.sentencepiece_model))
-    model.check_against(tokens)
-    return model
+def _first(spec: Spec, side: str) -> str:
+    return next(iter(spec.run[side]), side)
 
 
-def add_for_translation(job: Export, languages: Sequence[str]) -> None:
-    """`words </s>`, with a dictionary for each side."""
-    if not has_symbols(job, "source", "target"):
-        return
-    source, target = job.tokens("source"), job.tokens("target")
-    if job.sentencepiece_model:
-        job.files.update(dict.fromkeys(SIDES_PIECES, Path(pieces_of(job, source).path).read_bytes()))
-        job.documents.update({"vocab.json": rows_of(source), OF_SIDE["target"][1]: rows_of(target)})
-        name_class(job, "MarianTokenizer", separate_vocabs=True, source_lang=languages[0], target_lang=languages[1])
-        return
-    if job.bpe_codes and (codes := Codes(job.bpe_codes)).of_bytes and not any(t.endswith(GOES_ON) for t in source):
-        if source != target:
-            refuse_option(job, "bpe_codes", "its tokenizer, GPT-2's, has one dictionary, and the model two.")
-        add_for_one_side(job, "source", ["A", "</s>"])
-        return
-    if job.bpe_codes:
-        _word_codes(job, codes, source)
-    elif _are_words(job, [*source, *target]):
-        job.files[MERGES] = merges_text(keeping_whole(source[len(SPECIALS) :]))
-        _tell_of_moses(job, source)
-    else:
-        return
-    job.documents.update({OF_SIDE[side][0]: rows_of(with_word_ends(job.tokens(side))) for side in OF_SIDE})
-    name_class(job, "FSMTTokenizer", langs=list(languages))
+def _names(spec: Spec) -> dict[str, str]:
+    """Return the token of each language: its bare code, as transformers has it, unless text could contain that."""
+    return {code: code if _DISTINCT.fullmatch(code) else f"__{code}__" for code in spec.languages}
 
 
-def _by_merges(job: Export, rows: dict[str, int], merges: list[Any], made: Iterable[str]) -> dict[str, Any]:
-    """`made` are the pieces that the whole list of merges makes."""
-    if lost := sorted((rows.keys() & made) - set(map("".join, merges))):
-        job.report.warnings.append(
-            f"The tokenizer can't build {few(lost)}: it needs a row for each piece on the way, and the dictionary "
-            "lacks some. Text with those gets other ids than in fairseq."
-        )
-    return {"type": "BPE", "vocab": rows, "merges": merges, "unk_token": SPECIALS[3]}
+def _is_nllb(spec: Spec) -> bool:
+    """True if the model has all of NLLB's languages, or some of them and a SentencePiece model of NLLB's size."""
+    side, lacking = spec.sides[0], set(NLLB_200).difference(todays_codes(spec.languages))
+    sized = isinstance(side, Pieces) and side.trainer.vocab_size == _NLLB_PIECES
+    return not lacking or (sized and len(lacking) < len(NLLB_200))
 
 
-def _by_bytes(job: Export, codes: Codes, tokens: Sequence[str]) -> dict[str, Any]:
-    rows = rows_of(codes.pieces_for(job, tokens))
-    codes.check_against(job, rows)
-    merges = [list(pair) for pair in codes.merges if {*pair, "".join(pair)} <= rows.keys()]
-    model = _by_merges(job, rows, merges, map("".join, codes.merges))
-    return {"model": model, "pre_tokenizer": _BYTES, "decoder": _BYTES}
+def generic(spec: Spec) -> Files:
+    side = spec.sides[0]
+    roles = {**_ROLES, **({"mask_token": MASK} if MASK in side.symbols else {})}
+    contents = {"tokenizer.json": tokenizer_json(side, {}, (), spec.framing.source, spec.framing.pair)}
+    options = {"model_input_names": ["input_ids", "attention_mask"], **roles}
+    notes = [] if side.path else [_SPACES]
+    return files_of(spec, "PreTrainedTokenizerFast", contents, options, limits=[_RESPELLS], notes=notes)
 
 
-def _by_pieces(job: Export, tokens: Sequence[str]) -> dict[str, Any]:
-    pieces, rows = pieces_of(job, tokens), rows_of(tokens)
-    scores = {token: pieces.scores[token] for token in tokens[len(SPECIALS) :] if token in pieces.scores}
-    if pieces.proto.trainer_spec.model_type == BPE:
-        merges = import_extra("transformers.tokenization_utils_base", "transformers").generate_merges(rows, scores)
-        model = {**_by_merges(job, rows, merges, (piece for piece in scores if len(piece) > 1)), "fuse_unk": True}
-    else:
-        model = {"type": "Unigram", "vocab": [[token, scores.get(token, NEVER)] for token in tokens], "unk_id": 3}
-    table = base64.b64encode(pieces.proto.normalizer_spec.precompiled_charsmap).decode()
-    steps: list[dict[str, Any]] = [{"type": "Precompiled", "precompiled_charsmap": table}] * bool(table)
-    steps.append({"type": "Replace", "pattern": {"Regex": "^ +| +$| +(?= )"}, "content": ""})
-    normalizer = {"type": "Sequence", "normalizers": steps}
-    return {"model": model, "normalizer": normalizer, "pre_tokenizer": _METASPACE, "decoder": _METASPACE}
+def decoding_only(spec: Spec) -> Files:
+    return generic(spec)._replace(notes=["The tokenizer only decodes. For labels, pass --sentencepiece-model."])
 
 
-def by_words(tokens: Sequence[str]) -> dict[str, Any]:
-    """It takes text that is split already, and joins SentencePiece's pieces in what it decodes."""
-    model = {"type": "WordLevel", "vocab": rows_of(tokens), "unk_token": SPECIALS[3]}
-    decoder = _METASPACE if any(token.startswith("▁") for token in tokens) else None
-    return {"model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}, "decoder": decoder}
+def _with_languages(spec: Spec, class_name: str, names: dict[str, str], **options: Any) -> Files:
+    side, tags = spec.sides[0], list(names.values())
+    spelled = {spec.languages[code]: name for code, name in names.items()}
+    chosen = {"src_lang": names[_first(spec, "source")], "tgt_lang": names[_first(spec, "target")]}
+    frame = [chosen["src_lang"] if item in TAGS else item for item in spec.framing.source]
+    options.update(chosen, extra_special_tokens=tags, mask_token=MASK if MASK in side.symbols else None)
+    limits = [_RESPELLS, _KEEPS_LAST_SPACE] if _is_nllb(spec) else [_RESPELLS]
+    note = (
+        f"Choose languages with the tokenizer's src_lang and tgt_lang, which are now {' and '.join(chosen.values())}."
+    )
+    contents = {"tokenizer.json": tokenizer_json(side, spelled, tags, frame)}
+    return files_of(spec, class_name, contents, options, names=names, limits=limits, notes=[note])
 
 
-def add_steps(job: Export, side: str, steps: dict[str, Any], single: Sequence[str], pair: Sequence[str] = ()) -> None:
-    """`single` and `pair` list the texts, `A` and `B`, among the special symbols."""
-    rows = rows_of(job.tokens(side))
-    special = [token for token in (*SPECIALS, MASK) if token in rows]
-    plain = dict.fromkeys(("single_word", "rstrip", "normalized"), False)
+def nllb(spec: Spec) -> Files:
+    return _with_languages(spec, "NllbTokenizer", _names(spec), legacy_behaviour=spec.framing == TRAILING)
 
-    def template(items: Sequence[str]) -> list[dict[str, Any]]:
-        return [{"SpecialToken" if item in special else "Sequence": {"id": item, "type_id": 0}} for item in items]
 
-    job.documents["tokenizer.json"] = {
-        "version": "1.0",
-        "added_tokens": [{"id": rows[t], "content": t, "special": True, "lstrip": t == MASK, **plain} for t in special],
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": template(single),
-            "pair": template(pair or [*single, *("B" if item == "A" else item for item in single)]),
-            "special_tokens": {token: {"id": token, "ids": [rows[token]], "tokens": [token]} for token in special},
-        },
-        **steps,
+def mbart(spec: Spec) -> Files:
+    return _with_languages(spec, "MBartTokenizer", _names(spec))
+
+
+def mbart50(spec: Spec) -> Files:
+    """The class starts only with one of its own languages, so a code such as `de` gets its name there, `de_DE`."""
+    own = {name.partition("_")[0]: name for name in MBART_50 if name not in spec.languages}
+    return _with_languages(spec, "MBart50Tokenizer", {code: own.get(code, n) for code, n in _names(spec).items()})
+
+
+def m2m100(spec: Spec) -> Files:
+    side = spec.sides[0]
+    assert isinstance(side, Pieces)
+    words = side.symbols[: side.symbols.index(spec.languages[M2M_100[0]])]
+    tags = [f"__{code}__" for code in M2M_100]
+    options = {
+        **{"src_lang": _first(spec, "source"), "tgt_lang": _first(spec, "target"), "extra_special_tokens": tags},
+        "added_tokens_decoder": _special({**dict(enumerate(SPECIALS)), **dict(enumerate(tags, len(words)))}),
+        "num_madeup_words": spec.rows - len(words) - len(tags),
     }
-    roles = {**_ROLES, **({"mask_token": MASK} if MASK in rows else {})}
-    name_class(job, "PreTrainedTokenizerFast", model_input_names=["input_ids", "attention_mask"], **roles)
+    contents = {"vocab.json": vocabulary_json(words), PIECES: side.model.data}
+    return files_of(spec, "M2M100Tokenizer", contents, options, names={code: code for code in M2M_100})
 
 
-def add_for_one_side(job: Export, side: str, single: Sequence[str], pair: Sequence[str] = ()) -> None:
-    if not has_symbols(job, side):
+def _special(tokens: Mapping[int, str]) -> dict[str, Any]:
+    return {str(row): {"content": token, "special": True, "normalized": False} for row, token in tokens.items()}
+
+
+def _word_model(side: Words) -> bytes:
+    """Return a SentencePiece model that cuts text at white space and nowhere else."""
+    library, proto = import_extra("sentencepiece", "transformers"), proto_class()()
+    with tempfile.TemporaryDirectory() as folder:
+        spaces = (code for code in range(0x3001) if chr(code).isspace() and code != 0x20)
+        (rules := Path(folder, "rules")).write_text("".join(f"{code:X}\t20\n" for code in spaces))
+        library.set_min_log_level(2)
+        spec = type(proto).FromString(library.SentencePieceNormalizer(rule_tsv=str(rules)).serialized_model_proto())
+    proto.normalizer_spec.precompiled_charsmap = spec.normalizer_spec.precompiled_charsmap
+    proto.trainer_spec.model_type = proto.trainer_spec.WORD
+    proto.pieces.add(piece=UNK, type=proto.SentencePiece.UNKNOWN)
+    for word in dict.fromkeys(filter(is_ordinary, side.symbols)):
+        proto.pieces.add(piece=WORD_START + word)
+    return bytes(proto.SerializeToString())
+
+
+def _beginning_with(model: bytes, tag: str) -> bytes:
+    """Return the model with `tag` as its <s>, which SentencePiece can put before each text. Appended fields merge."""
+    more = proto_class()()
+    more.pieces.add(piece=tag, type=more.SentencePiece.CONTROL)
+    more.trainer_spec.bos_piece = tag
+    return model + bytes(more.SerializeToString())
+
+
+def marian(spec: Spec) -> Files:
+    """It runs SentencePiece itself, with a model and a dictionary for each side."""
+    names = {spec.languages[code]: name for code, name in _names(spec).items()}
+    models = [side.model.data if isinstance(side, Pieces) else _word_model(side) for side in spec.sides]
+    source, target = (
+        [names.get(s) or (WORD_START + s if is_ordinary(s) and not side.path else s) for s in side.symbols]
+        for side in spec.sides
+    )
+    codes = [_first(spec, TAGS.get(frame[0], side)) for side, frame in zip(spec.run, spec.framing)]
+    options = {"separate_vocabs": True, "source_lang": codes[0], "target_lang": codes[1], "bos_token": SPECIALS[0]}
+    notes = [] if spec.sides[0].path else [_SPACES]
+    options.update({} if spec.sides[0].path else {WHOLE_WORDS: True})
+    if spec.framing != PLAIN:
+        tags = [names[spec.languages[code]] for code in codes]
+        models = [_beginning_with(model, tag) for model, tag in zip(models, tags)]
+        special = {**dict(enumerate(SPECIALS)), target.index(tags[1]): tags[1]}
+        options.update(sp_model_kwargs={"add_bos": True}, added_tokens_decoder=_special(special))
+        options.update(extra_special_tokens=tags[1:])
+        notes.append(f"The tokenizer puts {tags[0]} before every source and {tags[1]} before every target.")
+    vocabularies = {"vocab.json": vocabulary_json(_padded(spec, source)), OF_SIDE["target"][1]: vocabulary_json(target)}
+    contents = {**vocabularies, **dict(zip(SIDES_PIECES, models))}
+    return files_of(spec, "MarianTokenizer", contents, options, limits=[_FUSES], notes=notes)
+
+
+def _moses_merges(side: Words) -> bytes:
+    if side.moses and not (side.moses.escapes and side.moses.splits_dashes):
+        raise Unlike("it escapes quotes and splits at hyphens, and the model's text was not split so.")
+    return (
+        side.codes.text() if isinstance(side, Subwords) else merges_text(keeping_whole(side.symbols[len(SPECIALS) :]))
+    )
+
+
+def fsmt(spec: Spec) -> Files:
+    source, target = (with_word_ends(side.symbols) for side in spec.sides)
+    vocabularies = {OF_SIDE["source"][0]: _padded(spec, source), OF_SIDE["target"][0]: target}
+    contents = {MERGES: _moses_merges(spec.sides[0]), **{name: vocabulary_json(v) for name, v in vocabularies.items()}}
+    options = {"langs": [_first(spec, side) for side in spec.run]}
+    # With one dictionary and one file of codes, only the rules of the two languages can set the sides apart.
+    apart = source != target or spec.sides[0].path != spec.sides[1].path
+    limits = [_SOURCE_LABELS, *_OF_FSMT] if apart else _OF_FSMT
+    return files_of(spec, "FSMTTokenizer", contents, options, limits=limits, notes=[_MOSES])
+
+
+def biogpt(spec: Spec) -> Files:
+    (side,) = spec.sides
+    contents = {MERGES: _moses_merges(side), "vocab.json": vocabulary_json(with_word_ends(side.symbols))}
+    return files_of(spec, "BioGptTokenizer", contents, {"sep_token": spec.framing.source[0]}, notes=[_MOSES])
+
+
+def speech_to_text(spec: Spec) -> Files:
+    (side,) = spec.sides
+    assert isinstance(side, Pieces)
+    return files_of(
+        spec, "Speech2TextTokenizer", {PIECES: side.model.data, "vocab.json": vocabulary_json(side.symbols)}, {}
+    )
+
+
+def _for_languages(spec: Spec, alike: bool) -> Iterator[Writer]:
+    side, codes = spec.sides[0], todays_codes(spec.languages)
+    choosing: list[Writer] = []
+    if alike and isinstance(side, Pieces) and spec.framing in (LEADING, TRAILING):
+        choosing = [nllb if side.is_bpe else mbart50 if spec.framing == LEADING else mbart]
+        choosing[:0] = [m2m100] if codes == M2M_100 and spec.framing == LEADING else []
+    leading = all(frame[0] in TAGS and frame[1:] == PLAIN.source for frame in spec.framing[:2])
+    one_pair = all(len(each) == 1 for each in spec.run.values())
+    fixed: list[Writer] = [marian] if leading and one_pair and not (side.moses or isinstance(side, Bytes)) else []
+    # The users of a published model expect its class.
+    published = _is_nllb(spec) or any(set(each) <= set(codes) for each in (MBART_CC25, M2M_100))
+    published |= choosing == [mbart50] and set(codes) <= set(MBART_50)
+    yield from [*choosing, *fixed] if published else [*fixed, *choosing]
+
+
+def writers_for(spec: Spec) -> Iterator[Writer]:
+    """Yield the classes that may do what `spec` says, the best first."""
+    first, last = spec.sides[0], spec.sides[-1]
+    alike = first is last or (first.symbols == last.symbols and first.path == last.path)
+    if type(first) is not type(last):
         return
-    tokens = job.tokens(side)
-    if job.sentencepiece_model:
-        add_steps(job, side, _by_pieces(job, tokens), single, pair)
-    elif job.bpe_codes and (codes := Codes(job.bpe_codes)).of_bytes:
-        add_steps(job, side, _by_bytes(job, codes, tokens), single, pair)
-    elif job.bpe_codes:
-        if list(single[1:]) != ["A"]:
-            refuse_option(job, "bpe_codes", "transformers has no tokenizer that follows such codes for this model.")
-        _word_codes(job, codes, tokens)
-        job.documents["vocab.json"] = rows_of(with_word_ends(tokens))
-        name_class(job, "BioGptTokenizer", sep_token=single[0])
-    elif _are_words(job, tokens):
-        add_steps(job, side, by_words(tokens), single, pair)
-        job.report.notes.append("The tokenizer splits text at white space, as fairseq does without --bpe.")
-
-
-def add_for_sentences(job: Export) -> None:
-    """As the stored task frames one sentence and a pair, or else as RoBERTa's pretraining does."""
-    framed = job.settings.get("task") in ("sentence_prediction", "sentence_ranking")
-    ids = [job.settings.get(key) for key in ("init_token", "separator_token")] if framed else [0, 2]
-    first, between = ([] if each is None else SPECIALS[each : each + 1] for each in ids)
-    add_for_one_side(job, "source", [*first, "A", "</s>"], [*first, "A", "</s>", *between, "B", "</s>"])
+    if TAGS.keys() & {*spec.framing.source, *spec.framing.target}:
+        yield from _for_languages(spec, alike)
+    elif first.moses:
+        if spec.framing == PLAIN and len(spec.sides) == 2:
+            yield fsmt
+        elif spec.framing.source[1:] == (TEXT,):
+            yield biogpt
+    elif spec.framing == PLAIN and len(spec.sides) == 2 and (isinstance(first, Pieces) or not (alike or first.path)):
+        yield marian
+    elif alike:
+        yield generic

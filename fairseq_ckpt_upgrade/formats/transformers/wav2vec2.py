@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import ast
-import operator
 from typing import Any
 
-from ...catalog.evaluated import is_safe
 from ...catalog.families import wav2vec
+from ...catalog.settings import deciding
 from ...catalog.sizes import Dimension, Layers, Settings, Shapes, Switch
 from ...catalog.structure import measure
 from ...checkpoint.settings import with_settings
 from ...checkpoint.symbols import SPECIALS, Vocabulary
 from ...errors import UpgradeError
+from ...options import flag_name
 from ...tensors.lazy import LazyTensor
 from .jobs import PREPROCESSOR, Export, Import
-from .table import ENCODER_KEYS, Table, layers, modules, same
-from .tokenizer_files import refuse_option
+from .table import ENCODER_KEYS, LayerShapes, Table, layers, modules, same
+from .tokenizer import refuse_options
 
 _LAYER = {
     **{f"self_attn.{part}_proj": f"attention.{part}_proj" for part in ("k", "v", "q", "out")},
@@ -47,22 +46,15 @@ _ASSUMED = {
     "mask_channel_prob": 0.0,
     "latent_groups": 2,
 }
-_OPERATORS = {ast.Add: operator.add, ast.Mult: operator.mul}
 # The width of the projection that pretraining needs, where a folder has none.
 _FINAL_DIM = 256
 
 
-def _value(node: ast.AST) -> Any:
-    if isinstance(node, ast.BinOp):
-        return _OPERATORS[type(node.op)](_value(node.left), _value(node.right))
-    return ast.literal_eval(node)
-
-
 def _convolutions(settings: Settings) -> list[tuple[int, int, int]]:
-    """The width, kernel and stride of each. fairseq stores them as an expression."""
-    if not is_safe(_LAYERS, text := str(settings[_LAYERS]).strip()):
+    """Return the width, kernel and stride of each. fairseq stores them as an expression."""
+    if not isinstance(found := deciding({_LAYERS: settings[_LAYERS]}, "wav2vec2")[_LAYERS], tuple):
         raise UpgradeError(f"its stored {_LAYERS} is no plain literal. Don't trust this file.")
-    return [(int(a), int(b), int(c)) for a, b, c in _value(ast.parse(text, mode="eval").body)]
+    return [(int(a), int(b), int(c)) for a, b, c in found]
 
 
 class Wav2Vec2(Table):
@@ -85,7 +77,11 @@ class Wav2Vec2(Table):
         **{f"mask_channel_{key}": f"mask_feature_{key}" for key in ("prob", "length")},
     }
     needs: tuple[str, ...] = ("conv_dim", "conv_kernel", "conv_stride", "feat_extract_norm")
-    never = {"layer_type": "transformer", "pos_conv_depth": 1, "crop_seq_to_multiple": 1, "quantize_input": False}
+    # Only a conformer reads the last two.
+    mapped = frozenset((_LAYERS, "normalize", "sample_rate", "logit_temp", "pos_enc_type", "required_seq_len_multiple"))
+    never = Table.never | {"crop_seq_to_multiple"}
+    # Settings that build other modules, with the value that doesn't.
+    plain: Settings = {"layer_type": "transformer", "pos_conv_depth": 1}
     fixed = {"layer_norm_eps": 1e-5, "feat_extract_activation": "gelu"}
     unsupported: tuple[str, ...] = ("add_adapter", "adapter_attn_dim")
     base, bare, is_base = "wav2vec2.", "feature_extractor|feature_projection|encoder|masked_spec_embed", True
@@ -99,7 +95,7 @@ class Wav2Vec2(Table):
         pairs = {"mask_emb": _MASK}
         for n in range(len(_convolutions(settings))):
             block = f"{_CONVOLUTION}{n}."
-            leaves = ("weight", "bias")[: 1 + bool(settings["conv_bias"])]
+            leaves = ("weight", "bias") if settings["conv_bias"] else ("weight",)
             pairs.update({f"{block}0.{leaf}": f"{block}conv.{leaf}" for leaf in leaves})
             norm = "2.1" if settings["extractor_mode"] == "layer_norm" else "" if n else "2"
             pairs.update(modules({norm: "layer_norm"} if norm else {}, block, block))
@@ -107,6 +103,28 @@ class Wav2Vec2(Table):
             pairs[f"encoder.pos_conv.0.{ours}"] = f"encoder.pos_conv_embed.conv.{theirs}"
         pairs.update(modules({**layers(_LAYER, settings["encoder_layers"], *["encoder.layers"] * 2), **_AROUND}))
         return {self.inside + ours: self.base + theirs for ours, theirs in pairs.items()}
+
+    def shapes(self, config: Settings) -> LayerShapes:
+        width, inner, widths = config["hidden_size"], config["intermediate_size"], [1, *config["conv_dim"]]
+        kernel, groups = config["num_conv_pos_embeddings"], config["num_conv_pos_embedding_groups"]
+        codes, final = config.get("codevector_dim"), config.get("proj_codevector_dim")
+        count = config.get("num_codevector_groups", 0) * config.get("num_codevectors_per_group", 0)
+        return {
+            **{f"*.conv_layers.{n}.*": (widths[n + 1], widths[n], k) for n, k in enumerate(config["conv_kernel"])},
+            **{
+                "*.feature_projection.layer_norm": (widths[-1],),
+                "*.feature_projection.projection": (width, widths[-1]),
+            },
+            **{"*.original0": (1, 1, kernel), "*.original1": (width, width // max(1, groups), kernel)},
+            **{"*.intermediate_dense": (inner, width), "*.output_dense": (width, inner), f"*{_MASK}": (width,)},
+            **{"quantizer.codevectors": (1, count, None), "quantizer.weight_proj": (count, widths[-1])},
+            **{
+                "project_q": (final, codes),
+                "project_hid": (final, width),
+                "lm_head": (config.get("vocab_size"), width),
+            },
+            "*": (width, width),
+        }
 
     def settings_of(self, config: Settings) -> dict[str, Any]:
         if config["conv_dim"][-1] == config["hidden_size"]:
@@ -141,7 +159,7 @@ class Wav2Vec2(Table):
         return not str(job.settings.get("arch")).startswith("hubert")
 
     def stored_settings(self, job: Export) -> Settings:
-        return job.checkpoint.settings
+        return {**job.checkpoint.settings, **deciding(job.checkpoint.settings, self.family.name)}
 
     def completed(self, job: Export) -> dict[str, Any]:
         start, weights = len(self.inside), job.checkpoint.weights
@@ -154,10 +172,11 @@ class Wav2Vec2(Table):
 
     def obstacles(self, job: Export) -> list[str]:
         if _LAYERS not in job.settings:
-            return ["it stores no --conv-feature-layers. Add the training command after --."]
+            return ["it stores no --conv-feature-layers. Pass --set conv_feature_layers=LAYERS."]
         if _convolutions(job.settings)[-1][0] == job.settings["encoder_embed_dim"]:
             return ["transformers always projects the features, which are as wide as --encoder-embed-dim here."]
-        return []
+        other = {key: value for key, usual in self.plain.items() if (value := job.settings.get(key) or usual) != usual}
+        return [f"{self.name} can't express {flag_name(key)} {value}." for key, value in other.items()]
 
     def config_of(self, job: Export) -> dict[str, Any]:
         settings = job.settings
@@ -174,8 +193,7 @@ class Wav2Vec2(Table):
             del job.weights[name]
 
     def add_files(self, job: Export) -> None:
-        for option in ("sentencepiece_model", "bpe_codes"):
-            refuse_option(job, option, f"transformers' {self.model} has no use for it.")
+        refuse_options(job, f"transformers' {self.model} has no use for it.")
         job.documents[PREPROCESSOR] = {
             "feature_size": 1,
             "padding_value": 0.0,
@@ -203,7 +221,7 @@ class Pretraining(Wav2Vec2):
         "dropout_features": "feat_quantizer_dropout",
         "logit_temp": "contrastive_logits_temperature",
     }
-    never = {**Wav2Vec2.never, "quantizer_depth": 1, "target_glu": False}
+    plain = {**Wav2Vec2.plain, "quantizer_depth": 1, "target_glu": False}
 
     def pairs(self, settings: Settings) -> dict[str, str]:
         heads = modules({**same(("quantizer.weight_proj", "project_q")), "final_proj": "project_hid"})

@@ -1,0 +1,27 @@
+"""The keys of `config.json` that change nothing in what an evaluated model of our classes computes."""
+
+_ABOUT_THE_FILE = """model_type architectures transformers_version dtype torch_dtype _name_or_path name tokenizer_class
+configuration_files vocab_size tie_word_embeddings is_encoder_decoder finetuning_task id2label label2id num_labels
+_num_labels problem_type task_specific_params prefix sep_token_id _attn_implementation_autoset _attn_implementation
+attn_implementation _commit_hash transformers.js_config"""
+_HOW_IT_RUNS = """use_cache return_dict output_past output_attentions output_hidden_states output_router_logits
+torchscript use_bfloat16 tf_legacy_loss chunk_size_feed_forward gradient_checkpointing"""
+_SEARCH = """bos_token_id pad_token_id eos_token_id decoder_start_token_id forced_bos_token_id forced_eos_token_id
+force_bos_token_to_be_generated max_length min_length max_new_tokens do_sample early_stopping num_beams num_beam_groups
+diversity_penalty temperature top_k top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size
+encoder_no_repeat_ngram_size bad_words_ids num_return_sequences output_scores return_dict_in_generate
+remove_invalid_values exponential_decay_length_penalty suppress_tokens begin_suppress_tokens"""
+_TRAINING = """init_std initializer_range layerdrop encoder_layerdrop decoder_layerdrop dropout attention_dropout
+activation_dropout classifier_dropout classif_dropout hidden_dropout_prob feat_extract_dropout feat_quantizer_dropout
+final_dropout apply_spec_augment mask_time_min_masks mask_feature_min_masks mask_time_selection mask_time_other
+mask_time_min_space mask_channel_length mask_channel_prob mask_channel_selection mask_channel_other
+mask_channel_min_space no_mask_time_overlap no_mask_channel_overlap freeze_feat_extract_train ctc_loss_reduction
+ctc_zero_infinity diversity_loss_weight num_negatives router_z_loss_coef router_aux_loss_coef expert_capacity"""
+# Sizes of heads that the class lacks, and what early releases read and later ones derive from the class.
+_UNREAD = """classifier_proj_size tdnn_dim tdnn_kernel tdnn_dilation xvector_output_dim use_weighted_layer_sum
+adapter_kernel_size adapter_stride num_adapter_layers output_hidden_size codevector_dim proj_codevector_dim
+num_codevector_groups num_codevectors_per_group contrastive_logits_temperature num_feat_extract_layers num_conv_layers
+num_hidden_layers normalize_before normalize_embedding add_final_layer_norm add_bias_logits static_position_embeddings
+extra_pos_embeddings"""
+
+IDLE_KEYS = frozenset(" ".join((_ABOUT_THE_FILE, _HOW_IT_RUNS, _SEARCH, _TRAINING, _UNREAD)).split())

@@ -1,0 +1,79 @@
+"""Translation folders in beam search, and in CTranslate2's converter for transformers, against stock fairseq."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+import ctranslate2
+import pytest
+import torch
+from support import transformers_draws as draws
+from support.made_up import write_dictionary
+from support.processes import run
+
+NORM_FIRST, TIED = "--encoder-normalize-before --decoder-normalize-before", "--share-all-embeddings"
+PAIR = "-s de_DE -t en_XX"
+FROM_BART = f"{PAIR} --task translation_from_pretrained_bart --langs de_DE,en_XX"
+MULTILINGUAL = f"{PAIR} --task translation_multi_simple_epoch --langs de_DE,en_XX --lang-pairs de_DE-en_XX"
+MULTILINGUAL += " --encoder-langtok src --decoder-langtok"
+MODELS = {
+    f"{PAIR} --layernorm-embedding": "Bart",
+    f"{PAIR} {NORM_FIRST} --decoder-learned-pos": "Pegasus",
+    f"{PAIR} {NORM_FIRST} {TIED}": "M2M100",
+    f"{PAIR} {NORM_FIRST} --layernorm-embedding": "MBart",
+    f"{FROM_BART} {NORM_FIRST} {TIED} --layernorm-embedding": "MBart",
+    f"{MULTILINGUAL} {NORM_FIRST} {TIED} --layernorm-embedding": "MBart",
+    f"{MULTILINGUAL} {NORM_FIRST} {TIED}": "M2M100",
+}
+SIZES = " ".join(
+    f"--{s}-embed-dim 16 --{s}-ffn-embed-dim 8 --{s}-layers 1 --{s}-attention-heads 2" for s in draws.STACKS
+)
+
+
+def _eager_to_end(model):
+    """Or else each hypothesis runs to the limit of length."""
+    model.decoder.output_projection.weight.data[2] *= 3
+
+
+@torch.no_grad()
+def _judge(flags, seed):
+    draw = draws.Draw(seed)
+    source = draws.Text(draw, "unigram", "source")
+    target = source if TIED in flags else draws.Text(draw, "bpe", "target")
+    for code, text in (("de_DE", source), ("en_XX", target)):
+        write_dictionary(Path(f"m/dict.{code}.txt"), text.symbols)
+    model, task = draws.built(draw, f"--arch transformer {SIZES} {flags}".split(), _eager_to_end)
+    theirs, tokenizer = draws.exported(draw, source, target)
+    assert type(theirs).__name__ == f"{MODELS[flags]}ForConditionalGeneration"
+    batch = tokenizer(source.lines[0], text_target=target.lines[0], return_tensors="pt")
+    inputs = {"src_tokens": batch.input_ids, "src_lengths": torch.tensor([batch.input_ids.shape[1]])}
+    if "--task" not in flags:
+        for line in source.lines[:3]:
+            ids = tokenizer(line, return_tensors="pt").input_ids
+            sample = {"net_input": {"src_tokens": ids, "src_lengths": torch.tensor([ids.shape[1]])}}
+            best = task.build_generator([model], Namespace()).generate([model], sample)[0][0]["tokens"]
+            assert theirs.generate(ids)[0, 1:].tolist() == best.tolist()
+    # Its vocabulary is the source's on both sides, so ids pass through those names.
+    labels = batch.labels[0].tolist()
+    names = sorted(tokenizer.get_vocab(), key=tokenizer.get_vocab().get)
+    scored = labels[:-1] if FROM_BART not in flags else [labels[-1], *labels[:-2]]
+    translator = ctranslate2.Translator(ctranslate2.converters.TransformersConverter("hf").convert("ct2"))
+    (found,) = translator.score_batch([[names[n] for n in batch.input_ids[0]]], [[names[n] for n in scored]])
+    scores = model.get_normalized_probs(model(**inputs, prev_output_tokens=batch.labels.roll(1, 1)), True)
+    wanted = scores[0].gather(1, batch.labels.T)[: -1 if FROM_BART in flags else None, 0]
+    draws.assert_close(torch.tensor(found.log_probs), wanted)
+
+
+def _judge_each(root):
+    for seed, flags in enumerate(MODELS):
+        (root / str(seed) / "m").mkdir(parents=True)
+        os.chdir(root / str(seed))
+        try:
+            _judge(flags, seed)
+        except Exception as error:
+            raise AssertionError(flags) from error
+
+
+@pytest.mark.slow
+def test_folders_search_as_fairseq_does_and_score_alike_in_ctranslate2(tmp_path):
+    run(_judge_each, tmp_path, patches="stock")
