@@ -14,6 +14,8 @@ EXTRAS = {
     "train": ["torch>=1.13", FAIRSEQ, FAIRSCALE],
     "torch": ["torch>=1.13"],
     "dcp": ["torch>=2.5"],
+    "ctranslate2": ["ctranslate2>=4.4"],
+    "audio": ["soundfile"],
     "sentencepiece": _SENTENCEPIECE,
     "transformers": ["transformers>=5", "tokenizers", *_SENTENCEPIECE, "sacremoses", "subword-nmt"],
 }

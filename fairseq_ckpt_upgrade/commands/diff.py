@@ -14,25 +14,29 @@ from ..checkpoint.value import CRITERION_PREFIX, Checkpoint, OptimizerState, lea
 from ..engine.export.conversion import plan_beside, row_maps
 from ..engine.export.job import Job
 from ..engine.plan.make import Plan
-from ..errors import printable
+from ..errors import UpgradeError, printable
 from ..report import few, fold
 from ..sources.opening import read_checkpoint
 from ..storage.inputs import regions_of
 from ..tensors.arrays import largest_difference
 from ..tensors.lazy import LazyTensor, Weights
 from ..vocabulary.row_map import RowMap
+from . import running
 from .arguments import add_inputs, add_weights_only
 from .main import FOUND
 from .printing import say, table
 from .verify import tensors_of
 
-EXAMPLES = ("diff model.pt upgraded.pt",)
+EXAMPLES = ("diff model.pt upgraded.pt", "diff model.pt hf --run --text sample.txt --sentencepiece-model spm.model")
 _MOST_ROWS = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser, name: str) -> None:
     add_inputs(parser, 2, ("from_dict", "from_langs"))
     add_weights_only(parser)
+    running.add_arguments(parser, "--run", "run each in its own library on the same input, and compare the outputs")
+    parser.add_argument("--sentencepiece-model", metavar="SOURCE[,TARGET]", help="for --run: what splits the text")
+    parser.add_argument("--bpe-codes", metavar="SOURCE[,TARGET]", help="for --run: the same, from BPE merges")
 
 
 def _differing(title: str, found: Mapping[str, float | str], column: str = "largest difference") -> list[str]:
@@ -152,7 +156,16 @@ def diff(first: Plan, second: Plan) -> Differences:
 
 
 def run(arguments: argparse.Namespace, job: Job) -> int:
-    models = job.identify(*map(read_checkpoint, arguments.checkpoints))
+    paths = arguments.checkpoints
+    if request := running.request_for(arguments, job, "--run"):
+        comparison = running.run(request, [running.side_of(path, path, job.options) for path in paths])
+        say(str(comparison))
+        return FOUND if comparison else 0
+    if job.sentencepiece_model or job.bpe_codes:
+        raise UpgradeError("only --run needs a tokenizer. Add that, or leave the tokenizer out.")
+    for path in filter(running.is_ctranslate2, paths):
+        raise UpgradeError("we can run a CTranslate2 folder, but not read its tensors. Add --run.", path=path)
+    models = job.identify(*map(read_checkpoint, paths))
     found = diff(*(plan_beside(model, not job.weights_only) for model in models))
     say(str(found))
     return FOUND if found else 0

@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
+import tempfile
+from pathlib import Path
 
 from ..checkpoint.symbols import Vocabulary
 from ..engine.export.conversion import convert
-from ..engine.export.exporters import EXPORTERS, folder_output
+from ..engine.export.exporters import EXPORTERS, fairseq_folder, folder_output
 from ..engine.export.job import Job
 from ..engine.export.new_vocabulary import Revision, rebuilt, require_words
-from ..errors import UpgradeError
+from ..engine.model.task_files import write_files
+from ..engine.plan.make import Plan
+from ..engine.running.request import CTRANSLATE2, FAIRSEQ, TRANSFORMERS, Request
+from ..errors import UpgradeError, printable
+from ..formats.ctranslate2.folder import QUANTIZATIONS
 from ..options import flag_name
-from ..report import few
+from ..report import Report, few
 from ..storage.inputs import naming
+from . import running
 from .arguments import add_conversion
-from .printing import write
+from .main import FOUND
+from .printing import say, write
 
 EXAMPLES = ("export model.pt -o hf --to transformers --sentencepiece-model sentence.bpe.model",)
+_LIBRARIES = {"transformers": TRANSFORMERS, "ctranslate2": CTRANSLATE2}
 _OF_SOME_FORMS = dict.fromkeys(option for each in EXPORTERS.values() for option in each.takes)
 
 
@@ -28,14 +38,43 @@ def add_arguments(parser: argparse.ArgumentParser, name: str) -> None:
         "--sentencepiece-model", metavar="FILE", help="for transformers and fairseq: also write the tokenizer"
     )
     parser.add_argument("--bpe-codes", metavar="FILE", help="for transformers: the same, from its BPE merges")
+    parser.add_argument("--quantization", metavar="TYPE", choices=QUANTIZATIONS, help="for ctranslate2: %(choices)s")
+    running.add_arguments(parser, "--check", "first run the checkpoint and the output, as `diff --run` does")
+
+
+class _Differs(Exception):
+    """Stops the folder from being published."""
+
+
+def _check(request: Request, plan: Plan, job: Job, folder: Path) -> None:
+    source = plan.model.checkpoint
+    with tempfile.TemporaryDirectory(dir=folder.parent) as place:
+        first = running.fairseq_side(source, source.path, dataclasses.replace(job.options, report=None))
+        if job.command:  # it describes another model than the file's settings do
+            files = fairseq_folder(dataclasses.replace(plan, report=Report("", "", "")), job, {})
+            write_files(files.small, Path(place))
+            for part in files.parts:
+                part(Path(place), lambda count: None)
+            first = running.side_of(place, source.path)
+        second = running.side_of(str(folder), job.output)
+        # Only the output can have been rounded.
+        found = running.run(request, [first if second.library == FAIRSEQ else first._replace(dtype="float32"), second])
+    if found:
+        raise _Differs(found)
+    plan.report.notes += [f"--check ran {found.subject}.", *(f"--check: {line}" for line in found.lines())]
 
 
 def run(arguments: argparse.Namespace, job: Job) -> int:
     exporter = EXPORTERS[arguments.to]
     if job.sentencepiece_model and job.bpe_codes:
         raise UpgradeError("a model has one tokenizer. Pass either --sentencepiece-model or --bpe-codes.")
-    if idle := [flag_name(key) for key in _OF_SOME_FORMS if vars(arguments)[key] and key not in exporter.takes]:
+    request = running.request_for(arguments, job, "--check")
+    # The check has a use for a tokenizer, whatever the form.
+    taken = (*exporter.takes, *(("sentencepiece_model", "bpe_codes") if request else ()))
+    if idle := [flag_name(key) for key in _OF_SOME_FORMS if vars(arguments)[key] and key not in taken]:
         raise UpgradeError(f"--to {arguments.to} has no use for {few(idle)}. Leave it out.")
+    if request:
+        running.require([FAIRSEQ, _LIBRARIES.get(arguments.to, FAIRSEQ)], request)
     model = job.open(arguments.checkpoints[0])
     job = dataclasses.replace(job, weights_only=job.weights_only or not exporter.keeps_optimizer)
     revision = Revision.of(job, model.settings)
@@ -49,4 +88,10 @@ def run(arguments: argparse.Namespace, job: Job) -> int:
         if problems := exporter.problems(plan)[1]:
             raise UpgradeError(*problems)
         output = folder_output(plan, job, exporter.files(plan, job))
-    return write(output, arguments, job)
+    if request:
+        output.finish = functools.partial(_check, request, plan, job)
+    try:
+        return write(output, arguments, job)
+    except _Differs as found:
+        say(f"{found}, so {printable(job.output)} was not written")
+        return FOUND

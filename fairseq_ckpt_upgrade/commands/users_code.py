@@ -8,10 +8,11 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from ..engine.export.job import Job
 from ..errors import UpgradeError
-from ..options import given_in
+from ..options import Options, given_in
 from ..plugin.compat._fairseq_ckpt_upgrade_startup import watch
 from ..plugin.install import install
 
@@ -35,6 +36,14 @@ def import_user_dir(path: str) -> None:
         raise UpgradeError(f"importing it failed with {type(error).__name__}: {error}", path=path) from error
     if os.path.join(parent, name) not in getattr(module, "__path__", ()):
         raise UpgradeError(f"another module is called {name}. Rename the folder.", path=path)
+
+
+def loader(path: str, options: Options) -> tuple[Any, Any, Any]:
+    """Return the model that fairseq builds from a checkpoint, its configuration and its task."""
+    install()
+    from ..plugin.decoding import load_one
+
+    return load_one(path, options)
 
 
 def job_for(arguments: argparse.Namespace, command: Sequence[str]) -> Job:

@@ -119,6 +119,11 @@ def _load_soonest(
         return _load(opened, given, task, options, quickly=False)
 
 
+def load_one(path: str, options: Options) -> tuple[Any, Any, Any]:
+    (model,), cfg, task = _load_soonest([functools.partial(read_checkpoint, path, experts=False)], {}, None, options)
+    return model, cfg, task
+
+
 def _load_through_engine() -> None:
     torch_there = StandIn.put(checkpoint_utils, "torch")
 

@@ -32,11 +32,19 @@ def in_this_process(words):
     return Done(status, out.getvalue(), err.getvalue())
 
 
+def running_here(*arguments):
+    """For a worker process, which runs the models itself. A cold child would import torch again each time."""
+    from fairseq_ckpt_upgrade.commands import running
+
+    running.in_a_child = running.answer
+    return in_this_process([str(argument) for argument in arguments])
+
+
 def tool(*arguments, status=0):
     """Standard output, or standard error for a refusal."""
     words = [str(argument) for argument in arguments]
-    if "--" in words or "--user-dir" in words:  # these import and patch
-        (((_, done),), _) = launch(in_this_process, (words,), {}, 1, None)
+    if {"--", "--user-dir", "--run", "--check"}.intersection(words):  # these import and patch
+        (((_, done),), _) = launch(running_here, words, {}, 1, None)
     else:
         done = in_this_process(words)
     assert done.status == status, done

@@ -19,9 +19,10 @@ from ...checkpoint.scales import is_scaled
 from ...checkpoint.value import Checkpoint, OptimizerState, UnnamedState
 from ...errors import UpgradeError, import_extra, sentence
 from ...formats import safetensors_file
+from ...formats.ctranslate2 import folder as ctranslate2
 from ...formats.dcp.reader import METADATA
 from ...formats.fairseq_file.shards import Disk
-from ...formats.transformers import tokenizer
+from ...formats.transformers import finding, tokenizer
 from ...formats.transformers.folder import fit, to_transformers
 from ...formats.transformers.jobs import CONFIG, GENERATION, Export
 from ...report import Report, few
@@ -143,6 +144,27 @@ def _transformers(plan: Plan, job: Job) -> Files:
     )
 
 
+def _check_ctranslate2(plan: Plan) -> str:
+    return "Translator" if ctranslate2.fit(plan.result, plan.vocabularies).translates else "Generator"
+
+
+def _ctranslate2(plan: Plan, job: Job) -> Files:
+    import_extra("ctranslate2", "ctranslate2")
+    from ...formats.ctranslate2.writing import write
+
+    folder = ctranslate2.fit(plan.result, plan.vocabularies, job.quantization or job.dtype or "float32")
+    plan.report.notes.append(f"Call it with the dictionary's pieces: {folder.call.text}")
+    # CTranslate2 runs no tokenizer, so the one that the user names is only kept with the model.
+    tokenizers = Export(plan.result, plan.vocabularies, plan.report, job.sentencepiece_model, job.bpe_codes)
+    small = {}
+    if option := finding.named_option(tokenizers):
+        for side, each in zip(folder.symbols, finding.named(tokenizers, option, dict.fromkeys(folder.symbols, "en"))):
+            small[f"{side}.{'codes' if job.bpe_codes else 'spm'}"] = Path(each.path).read_bytes()
+        plan.report.notes.append(f"The tokenizer was copied to {' and '.join(small)}.")
+    parts, nbytes = [functools.partial(write, folder)], sum(folder.sizes().values())
+    return Files(small, parts, nbytes, ctranslate2.MODEL, ctranslate2.FILES.__contains__, tokenizers.inputs)
+
+
 def _check_fairseq(plan: Plan) -> None:
     if lacking := plan.model.lacking_pretrained:
         raise UpgradeError(*lacking)
@@ -203,6 +225,9 @@ EXPORTERS = {
     "safetensors": Exporter(lambda plan: None, _safetensors),
     "transformers": Exporter(
         _check_transformers, _transformers, computes=True, takes=("sentencepiece_model", "bpe_codes")
+    ),
+    "ctranslate2": Exporter(
+        _check_ctranslate2, _ctranslate2, computes=True, takes=("sentencepiece_model", "bpe_codes", "quantization")
     ),
     "fairseq": Exporter(_check_fairseq, _fairseq, takes=("sentencepiece_model", "plain")),
 }

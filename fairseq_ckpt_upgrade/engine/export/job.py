@@ -52,6 +52,7 @@ class Job:
     pretrained: str | None = None
     sentencepiece_model: str | None = None
     bpe_codes: str | None = None
+    quantization: str | None = None
 
     @property
     def options(self) -> Options:
