@@ -1,14 +1,17 @@
 """The catalog of settings, against what stock fairseq defines, assumes and computes."""
 
 import pytest
-from support import legacy, split, sweeps
+from support import legacy, made_up, split, sweeps
+from support.commands import tool
 from support.processes import run
 
 from fairseq_ckpt_upgrade.catalog.families.index import FAMILIES
 from fairseq_ckpt_upgrade.catalog.family import pattern
 from fairseq_ckpt_upgrade.catalog.settings import COMPUTING, KEYS, STRUCTURAL, TRAINING, deciding, setting_of
 from fairseq_ckpt_upgrade.checkpoint.settings import as_envelope, read_settings
+from fairseq_ckpt_upgrade.engine.model.identify import identify
 from fairseq_ckpt_upgrade.options import _KNOWN as OUR_OPTIONS
+from fairseq_ckpt_upgrade.options import Options
 from fairseq_ckpt_upgrade.sources.opening import read_checkpoint
 
 ENCODER, DECODER = (
@@ -101,6 +104,15 @@ def test_deciding_settings_differ_just_where_the_output_does(sweep):
     assert wrong == []
 
 
+@pytest.mark.slow
+def test_diff_sees_what_changes_the_output(sweep):
+    family, trials, _ = sweep
+    for field, _, changed, before, after in trials:
+        if changed:
+            printed = tool("diff", before, after, status=1)
+            assert field in printed or setting_of(field, family).kind == STRUCTURAL, printed
+
+
 def test_every_field_of_fairseq_and_every_option_of_ours_is_known():
     fields = run(sweeps.every_field, patches="stock")
     assert {"beam", "adam_eps", "lang_pairs", "bpe_codes", "conv_pos", "quant_noise_pq"} <= fields
@@ -143,3 +155,17 @@ def test_settings_of_tasks_and_of_other_branches(name, family, change, differs):
     settings = settings_of(legacy.DATA / name / "model.pt")
     first, second = deciding(settings, family), deciding({**settings, **change}, family)
     assert any(first[key] != second[key] for key in first.keys() & second.keys()) == differs
+
+
+def test_routing_counts_only_in_a_model_with_experts(tmp_path):
+    def routed(experts):
+        def store(content):
+            vars(content["args"]).update(moe_freq=experts, moe_gating_use_fp32=True, moe_second_expert_policy="all")
+
+        folder = made_up.copied(legacy.DATA / "transformer_lm_080", tmp_path / str(experts))
+        return identify(
+            read_checkpoint(str(made_up.edited(folder / "model.pt", folder / "model.pt", store))), Options()
+        )
+
+    assert routed(0).obstacles == []
+    assert "moe_gating_use_fp32" in routed(2).obstacles[0]

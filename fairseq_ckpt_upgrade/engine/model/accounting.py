@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, Callable
+from typing import Any
 
 from ...catalog import fields
 from ...catalog.settings import STRUCTURAL, setting_of
@@ -11,18 +11,20 @@ from ...checkpoint.settings import model_and_task, stored_groups, with_settings
 from .model import Finding, Reader, Standing
 
 
-def _standing(key: str, value: Any, family: str | None, stops: bool, defined: Callable[[], bool]) -> Standing | None:
+def _standing(
+    key: str, value: Any, family: str | None, settings: Mapping[str, Any], stops: bool, reader: Reader
+) -> Standing | None:
     """`stops` is whether stock would stop at the key. None for a setting that the reader takes."""
     if (setting := setting_of(key, family)) is None:
-        if defined():
+        if reader.defines(settings, key):
             return Standing.THEIRS if value else None
         if value:
             return Standing.STOPS if stops else Standing.IGNORED
         return Standing.MOVED if stops else Standing.OFF
     # The check of the tensors judges a structural setting, unless its idle values are known.
-    if setting.is_idle(value) or (setting.kind == STRUCTURAL and not setting.idle):
+    if setting.is_idle(value, settings) or (setting.kind == STRUCTURAL and not setting.idle):
         return Standing.DROPPED if stops else None
-    return Standing.LACKING if stops or (setting.found_in and not defined()) else None
+    return Standing.LACKING if stops or (setting.found_in and not reader.defines(settings, key)) else None
 
 
 def _refused_keys(groups: Mapping[str, dict[str, Any]], name: str, reader: Reader) -> Iterator[tuple[str, ...]]:
@@ -45,7 +47,7 @@ def account(
     refused = [path for name in reader.stops_at(flat) for path in _refused_keys(groups, name, reader)]
 
     def judge(place: str, key: str, value: Any, stops: bool) -> Standing | None:
-        if standing := _standing(key, value, family, stops, lambda: reader.defines(flat, key)):
+        if standing := _standing(key, value, family, flat, stops, reader):
             needs = getattr(setting_of(key, family), "found_in", "") or Finding._field_defaults["needs"]
             findings.append(Finding(standing, prefix + place, value, needs))
         return standing
