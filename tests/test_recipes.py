@@ -70,7 +70,7 @@ def test_resume_merge_export_average_and_deploy(work):
     assert hypotheses((work / "translations.es_XX").read_text()) == TARGETS
     cook("to_transformers", work)
     training.assert_same(training.learned(open_checkpoint(work / "transformers")), training.learned(last(work)))
-    cook("average_and_deploy", work, LAST=2)
+    assert "--check: greedy outputs: 8 of 8 equal" in cook("average_and_deploy", work, LAST=2)
     assert (work / "ct2" / "model.bin").stat().st_size > 100_000
 
 

@@ -91,3 +91,8 @@ class Vocabulary:
     @property
     def symbols(self) -> list[str | None]:
         return [*(self.words or [None] * self.word_count), *self.languages, *self.tail]
+
+
+def are_numbers(words: Sequence[str] | None) -> bool:
+    """True if each word is its row's number, as in OPT's dict.txt, which is for text that is already numbers."""
+    return bool(words) and all(word == str(row) for row, word in list(enumerate((words or ())[:20]))[len(SPECIALS) :])

@@ -35,8 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser, name: str) -> None:
     add_inputs(parser, 2, ("from_dict", "from_langs"))
     add_weights_only(parser)
     running.add_arguments(parser, "--run", "run each in its own library on the same input, and compare the outputs")
-    parser.add_argument("--sentencepiece-model", metavar="SOURCE[,TARGET]", help="for --run: what splits the text")
-    parser.add_argument("--bpe-codes", metavar="SOURCE[,TARGET]", help="for --run: the same, from BPE merges")
+    running.add_tokenizers(parser, "for --run: what splits the text")
 
 
 def _differing(title: str, found: Mapping[str, float | str], column: str = "largest difference") -> list[str]:

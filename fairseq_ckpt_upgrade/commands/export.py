@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..checkpoint.symbols import Vocabulary
 from ..engine.export.conversion import convert
-from ..engine.export.exporters import EXPORTERS, fairseq_folder, folder_output
+from ..engine.export.exporters import EXPORTERS, fairseq_folder, folder_output, require
 from ..engine.export.job import Job
 from ..engine.export.new_vocabulary import Revision, rebuilt, require_words
 from ..engine.model.task_files import write_files
@@ -34,10 +34,7 @@ _OF_SOME_FORMS = dict.fromkeys(option for each in EXPORTERS.values() for option 
 def add_arguments(parser: argparse.ArgumentParser, name: str) -> None:
     add_conversion(parser, "DIR")
     parser.add_argument("--to", required=True, choices=EXPORTERS, help="the form")
-    parser.add_argument(
-        "--sentencepiece-model", metavar="FILE", help="for transformers and fairseq: also write the tokenizer"
-    )
-    parser.add_argument("--bpe-codes", metavar="FILE", help="for transformers: the same, from its BPE merges")
+    running.add_tokenizers(parser, "the model's tokenizer, which the folder then has too")
     parser.add_argument("--quantization", metavar="TYPE", choices=QUANTIZATIONS, help="for ctranslate2: %(choices)s")
     running.add_arguments(parser, "--check", "first run the checkpoint and the output, as `diff --run` does")
 
@@ -66,8 +63,6 @@ def _check(request: Request, plan: Plan, job: Job, folder: Path) -> None:
 
 def run(arguments: argparse.Namespace, job: Job) -> int:
     exporter = EXPORTERS[arguments.to]
-    if job.sentencepiece_model and job.bpe_codes:
-        raise UpgradeError("a model has one tokenizer. Pass either --sentencepiece-model or --bpe-codes.")
     request = running.request_for(arguments, job, "--check")
     # The check has a use for a tokenizer, whatever the form.
     taken = (*exporter.takes, *(("sentencepiece_model", "bpe_codes") if request else ()))
@@ -85,8 +80,7 @@ def run(arguments: argparse.Namespace, job: Job) -> int:
     revises = arguments.to == "fairseq" and model.structure.by_side(model.weights) and not (job.to_dict or job.to_langs)
     with naming(model.checkpoint.path):
         plan = convert(model, job, as_its_task_builds_them if revises else None, uses_symbols=exporter.computes)
-        if problems := exporter.problems(plan)[1]:
-            raise UpgradeError(*problems)
+        require(arguments.to, plan)
         output = folder_output(plan, job, exporter.files(plan, job))
     if request:
         output.finish = functools.partial(_check, request, plan, job)

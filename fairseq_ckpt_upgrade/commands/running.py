@@ -43,6 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser, switch: str, purpose: str) ->
     given.add_argument("--audio", metavar="FILE", nargs="+", help=f"for {switch}: sound at the model's sample rate")
 
 
+def add_tokenizers(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--sentencepiece-model", metavar="SOURCE[,TARGET]", help=purpose)
+    parser.add_argument("--bpe-codes", metavar="SOURCE[,TARGET]", help="the same, as BPE merges")
+
+
 def is_ctranslate2(path: str) -> bool:
     return os.path.isfile(os.path.join(path, MODEL)) and os.path.isfile(os.path.join(path, CONFIG))
 
@@ -66,6 +71,8 @@ def side_of(path: str, name: str, options: Options | None = None) -> Side:
 def request_for(arguments: argparse.Namespace, job: Job, switch: str) -> Request | None:
     """Return the input that the arguments ask for, or None if nothing is to be run. Its sides are still empty."""
     text, audio = arguments.text, arguments.audio or []
+    if job.sentencepiece_model and job.bpe_codes:
+        raise UpgradeError("a model has one tokenizer. Pass either --sentencepiece-model or --bpe-codes.")
     if not arguments.runs:
         if text is not None or audio:
             raise UpgradeError(f"--{'audio' if audio else 'text'} is input for {switch}. Add that, or leave it out.")

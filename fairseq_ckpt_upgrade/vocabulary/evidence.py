@@ -17,7 +17,7 @@ from ..catalog.structure import sealed
 from ..checkpoint import seal
 from ..checkpoint.joined import with_padding
 from ..checkpoint.record import RECORD_KEY
-from ..checkpoint.symbols import MASK, SPECIALS, Vocabulary, todays_codes
+from ..checkpoint.symbols import MASK, SPECIALS, Vocabulary, are_numbers, todays_codes
 from ..checkpoint.value import Checkpoint
 from ..errors import UpgradeError
 from ..options import Options
@@ -26,7 +26,7 @@ from ..tensors.lazy import Weights
 from .data_folder import stored_folder
 from .surroundings import STORED, Surroundings, are_stand_ins, path_for, recorded_by_task
 from .text_files import parse_languages, read_dictionary, read_languages
-from .tokenizer_files import are_numbers, read_tokenizer, tokenizer_file
+from .tokenizer_files import read_tokenizer, tokenizer_file
 
 _ANY_TAIL: tuple[tuple[str, ...], ...] = ((), (MASK,))
 

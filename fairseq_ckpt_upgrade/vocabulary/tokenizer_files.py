@@ -40,8 +40,3 @@ def read_tokenizer(path: str) -> list[str]:
         return [*SPECIALS, *(str(symbols[row]) for row in range(len(SPECIALS), len(symbols)))]
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise UpgradeError("it is no tokenizer's vocabulary. Download it again.", path=path) from error
-
-
-def are_numbers(words: tuple[str, ...] | None) -> bool:
-    """OPT's dict.txt lists each row's number, for text that is already the tokenizer's numbers."""
-    return bool(words) and all(word == str(row) for row, word in list(enumerate(words or ()))[len(SPECIALS) : 20])

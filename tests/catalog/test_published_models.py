@@ -1,10 +1,12 @@
-"""The only real published weights that the tests can download."""
+"""The only real published weights that the tests can download. The speech is made by espeak-ng and sox."""
 
 import json
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
+import ctranslate2
 import huggingface_hub
 import numpy as np
 import pytest
@@ -17,6 +19,13 @@ from support.processes import run
 
 pytestmark = pytest.mark.network
 TEXT = "The tower is 324 metres tall, about the same height as an 81-storey building."
+LINES = [
+    "The council voted on Tuesday to close the old bridge for repairs, which are expected to last until next spring.",
+    "Engineers had found cracks in two of its five arches, and warned that heavy lorries were making them worse.",
+    "Drivers will be sent along the ring road, about four miles away, while a ferry carries cyclists and walkers.",
+    "Shopkeepers near the river said that they fear losing half of their trade, and have asked for lower rents.",
+    "Über die Brücke fahren täglich 9.000 Autos — „viel zu viele“, sagte die Bürgermeisterin. 東京の橋も古い。",
+]
 
 
 def _theirs(folder):
@@ -54,21 +63,48 @@ def test_there_and_back(name, tmp_path):
     words += ["--batch-size", 1, "--optimizer", "adam", "--finetune-from-model", ours / "model.pt"]
     assert np.abs(run(_under_fsdp, words, arrays, ranks=2) - expected).max() < 1e-3
 
-    pieces = ["--sentencepiece-model", download / "sentencepiece.bpe.model"] if "xlm" in name else []
-    tool("export", ours / "model.pt", "-o", tmp_path / "again", "--to", "transformers", *pieces)
+    pieces = ["--sentencepiece-model", download / "sentencepiece.bpe.model"]
+    (tmp_path / "text").write_text("\n".join(LINES), encoding="utf-8")
+    checking = [*(pieces if "xlm" in name else ["--bpe-codes", download / "merges.txt"]), "--check"]
+    checking += ["--text", tmp_path / "text"]
+    _assert_checked(tool("export", ours / "model.pt", "-o", tmp_path / "again", "--to", "transformers", *checking), 5)
     assert_same_tensors(tmp_path / "again", download)
-    if pieces:
-        text = TEXT + " Ｚürich, 東京 <mask>"
-        assert (
-            len(
-                {
-                    str(transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids)
-                    for folder in (download, tmp_path / "again")
-                }
-            )
-            == 1
-        )
+    text = TEXT + " Ｚürich, 東京 <mask>"
+    first, again = (transformers.AutoTokenizer.from_pretrained(folder) for folder in (download, tmp_path / "again"))
+    assert first(text).input_ids == again(text).input_ids
+    if "bart" in name:
+        _assert_checked(tool("export", ours / "model.pt", "-o", tmp_path / "ct2", "--to", "ctranslate2", *checking), 5)
+        summary = run(_summary_in_transformers, download, patches=None)
+        assert len(summary) > 20
+        assert run(_summary_in_ctranslate2, download, tmp_path / "ct2", patches=None) == summary
     shutil.rmtree(tmp_path)
+
+
+def _assert_checked(printed, count):
+    print(printed)
+    assert f"agree for {count} of {count}" in printed
+    assert f"greedy outputs: {count} of {count} equal" in printed
+    assert "both sides got pieces" not in printed
+
+
+def _summary_in_transformers(download):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(download)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(download)
+    search = {"num_beams": 1, "min_length": 0, "no_repeat_ngram_size": 0, "max_length": 142}
+    (rows,) = model.generate(**tokenizer(" ".join(LINES[:4]), return_tensors="pt"), **search)
+    return tokenizer.convert_ids_to_tokens(rows[1:-1])
+
+
+def _summary_in_ctranslate2(download, folder):
+    pieces = transformers.AutoTokenizer.from_pretrained(download).tokenize(" ".join(LINES[:4]))
+    (found,) = ctranslate2.Translator(str(folder)).translate_batch([["<s>", *pieces]], [["<s>"]], beam_size=1)
+    return found.hypotheses[0]
+
+
+def _spoken(text, path):
+    subprocess.run(["espeak-ng", "-s", "140", "-w", path.with_suffix(".raw.wav"), text], check=True)
+    subprocess.run(["sox", path.with_suffix(".raw.wav"), "-r", "16000", path], check=True)
+    return path
 
 
 def downloaded(name):
@@ -124,7 +160,9 @@ def test_wav2vec2_runs_and_finetunes_in_fairseq_and_returns(tmp_path):
     assert (before[..., :-1] - expected).abs().max() < 1e-3
     assert learned
 
-    tool("export", ours, "-o", tmp_path / "again", "--to", "transformers")
+    speech = [_spoken(line, tmp_path / f"{number}.wav") for number, line in enumerate(LINES[:2])]
+    words = ["export", ours, "-o", tmp_path / "again", "--to", "transformers", "--check", "--audio", *speech]
+    _assert_checked(tool(*words), 2)
     assert_same_tensors(tmp_path / "again", download)
     for name in ("vocab.json", "preprocessor_config.json"):
         first, again = (json.loads((folder / name).read_text()) for folder in (download, tmp_path / "again"))

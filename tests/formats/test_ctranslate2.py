@@ -105,7 +105,7 @@ assert "specs" not in vars(ctranslate2)
 @pytest.mark.parametrize(
     ("path", "options", "problem"),
     [
-        (legacy.model("roberta_080"), [], "the family roberta. Use --to transformers"),
+        (legacy.model("roberta_080"), [], "Use --to transformers"),
         (ZOO / "lstm_062" / "model.pt", [], "--to fairseq"),
         (ZOO / "levenshtein_090" / "model.pt", [], "decodes from left to right"),
         (ZOO / "transformer_lm_adaptive_062" / "model.pt", [], "can't express --adaptive-input"),

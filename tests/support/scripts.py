@@ -29,7 +29,6 @@ COMMANDS = {
     "fairseq-generate": lambda *words: fairseq("generate", *words),
     "fairseq-eval-lm": lambda *words: fairseq("eval_lm", *words),
     "fairseq-ckpt-upgrade": tool,
-    "ct2-fairseq-converter": lambda *words: fairseq("ctranslate2.converters.fairseq", *words),
 }
 # Each command becomes a function that sends its words to us, and prints our answer.
 _STAND_IN = """

@@ -30,6 +30,7 @@ from ...sources.folders import DICTIONARY_NAME
 from ...storage.atomic import Destination, Part, writing
 from ...storage.inputs import blaming
 from ...tensors.lazy import Weights
+from ...vocabulary.text_files import read_yaml
 from ..model.nested import held_settings, nested_in
 from ..model.task_files import CONFIG_YAML, MODEL, language_settings, languages_text, write_files
 from ..plan.make import Plan
@@ -115,12 +116,15 @@ def _safetensors(plan: Plan, job: Job) -> Files:
     )
 
 
+def _data_config(plan: Plan) -> tuple[dict[str, Any] | None, list[str]]:
+    """Return what the task's YAML file says, if it has one, and the file that was read."""
+    path = plan.model.data.config if plan.model.data else None
+    return (read_yaml(path), [path]) if path and os.path.isfile(path) else (None, [])
+
+
 def _check_transformers(plan: Plan) -> str:
-    try:
-        return fit(Export(plan.result, plan.vocabularies, Report(plan.result.path, "", "convert"))).model
-    except UpgradeError as error:
-        instead = f"{error.problems[-1]} The nearest exports are --to fairseq and --to safetensors."
-        raise UpgradeError(*error.problems[:-1], instead) from error
+    unseen = Report(plan.result.path, "", "convert")
+    return fit(Export(plan.result, plan.vocabularies, unseen, data_config=_data_config(plan)[0])).model
 
 
 def _transformers(plan: Plan, job: Job) -> Files:
@@ -130,6 +134,7 @@ def _transformers(plan: Plan, job: Job) -> Files:
     found = plan.result.with_settings(plan.model.data.changes if plan.model.data else {})
     found = dataclasses.replace(found, provenance=published.provenance)
     folder = Export(found, plan.vocabularies, plan.report, job.sentencepiece_model, job.bpe_codes)
+    folder.data_config, folder.inputs = _data_config(plan)
     to_transformers(folder)
     small = {
         name: (json.dumps(data, indent=2, sort_keys=True) + "\n").encode() for name, data in folder.documents.items()
@@ -231,6 +236,17 @@ EXPORTERS = {
     ),
     "fairseq": Exporter(_check_fairseq, _fairseq, takes=("sentencepiece_model", "plain")),
 }
+
+
+def require(form: str, plan: Plan) -> None:
+    """Refuse a model that the form can't hold, and name the forms that can."""
+    exporter = EXPORTERS[form]
+    if not (problems := exporter.problems(plan)[1]):
+        return
+    if exporter.computes and (last := len(problems) - len(plan.model.unexplained)):
+        able = [f"--to {name}" for name, each in EXPORTERS.items() if each.computes and not each.problems(plan)[1]]
+        problems[last - 1] += f" Use {able[0]}." if able else " --to fairseq and --to safetensors take any model."
+    raise UpgradeError(*problems)
 
 
 def folder_output(plan: Plan, job: Job, files: Files) -> Output:

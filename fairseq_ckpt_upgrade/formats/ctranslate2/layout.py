@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,23 +11,14 @@ from ...catalog.sizes import Settings
 from ...checkpoint.value import Checkpoint, learned
 from ...report import fold
 from ...tensors.derived import cast
-from ...tensors.lazy import Computed, LazyTensor, concatenate
+from ...tensors.lazy import LazyTensor, concatenate
+from ..transformers.positions import sines
 
 _SIDES = {"encoder": "source", "decoder": "target"}
 _USUAL_LENGTH = 1024
 # By CTranslate2's name, the projections that it joins into one.
 _SELF_ATTENTION = {"linear_0": ("q", "k", "v"), "linear_1": ("out",)}
 _CROSS_ATTENTION = {"linear_0": ("q",), "linear_1": ("k", "v"), "linear_2": ("out",)}
-
-
-def _sines(length: int, width: int) -> Any:
-    """Return fairseq's table. CTranslate2's own starts at another position."""
-    import numpy as np
-
-    half = width // 2
-    rates = np.exp(np.arange(half, dtype="f4") * np.float32(-math.log(10000) / max(half - 1, 1)))
-    angles = np.arange(POSITION_OFFSET, POSITION_OFFSET + length, dtype="f4")[:, None] * rates
-    return np.concatenate([np.sin(angles), np.cos(angles), np.zeros((length, width % 2), "f4")], axis=1)
 
 
 class Layout:
@@ -84,8 +74,9 @@ class Layout:
             return LazyTensor.zeros("float32", shape)
         if self._settings.get(f"{stack}_learned_pos"):
             table = self._take(f"{stack}.embed_positions.weight", None, width)
-            return table.rows(POSITION_OFFSET, table.shape[0])
-        return LazyTensor.over(Computed(functools.partial(_sines, *shape)), "float32", shape)
+        else:  # CTranslate2's own sines start at another position
+            table = sines(POSITION_OFFSET + shape[0], width)
+        return table.rows(POSITION_OFFSET, table.shape[0])
 
     def _stack(self, stack: str, attends: bool) -> None:
         settings, variables = self._settings, self.variables

@@ -31,10 +31,7 @@ _MOST_NUMBERS = 20_000
 
 
 def named_option(job: Export) -> str | None:
-    named = [option for option in OPTIONS if getattr(job, option) is not None]
-    if len(named) > 1:
-        raise UpgradeError("a model has one tokenizer. Pass either --sentencepiece-model or --bpe-codes.")
-    return next(iter(named), None)
+    return next((option for option in OPTIONS if getattr(job, option) is not None), None)
 
 
 def _opened(job: Export, option: str, path: str, side: str, language: str) -> Words:

@@ -7,7 +7,7 @@ from argparse import Namespace
 from typing import Any
 
 from ... import __version__
-from ...catalog.families.transformer import LANGUAGE_MODEL, SHARE_OUTPUT, TRANSFORMER
+from ...catalog.families.transformer import SHARE_OUTPUT
 from ...catalog.settings import deciding
 from ...catalog.structure import Structure
 from ...checkpoint.record import Provenance
@@ -22,7 +22,7 @@ from ..copies import likely_copies
 from ..fairseq_file.reader import tensors_in
 from ..safetensors_file import check_promised, files_in_index, read_json
 from ..torch_file.reader import read_torch_file
-from . import config, finding, index, names, symbols
+from . import config, index, names, symbols
 from .jobs import CONFIG, GENERATION, Export, Import
 from .table import Table
 
@@ -119,12 +119,6 @@ def fit(job: Export) -> Table:
 
 def to_transformers(job: Export) -> None:
     """Give `job` all that the folder holds."""
-    finding.named_option(job)
-    try:
-        table = fit(job)
-    except UpgradeError as error:
-        text = Structure(job.checkpoint.weights).main in (TRANSFORMER, LANGUAGE_MODEL)
-        instead = f"{'Try --to ctranslate2. ' if text else ''}--to fairseq and --to safetensors take any model."
-        raise UpgradeError(*error.problems[:-1], f"{error.problems[-1]} {instead}", path=error.path) from error
+    table = fit(job)
     table.add_files(job)
     job.report.notes.append(f"For transformers it is a {table.model}.")

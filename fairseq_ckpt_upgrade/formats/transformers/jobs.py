@@ -62,6 +62,8 @@ class Export:
     report: Report
     sentencepiece_model: str | None = None
     bpe_codes: str | None = None
+    # What the YAML file of its task says.
+    data_config: dict[str, Any] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     weights: Weights = field(default_factory=dict)
     # By name, the tensors that the class has no place for: each itself or, if they are large, its type and shape.

@@ -6,11 +6,10 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Tuple
 
-from ...checkpoint.symbols import SPECIALS, is_filler
+from ...checkpoint.symbols import SPECIALS, are_numbers, is_filler
 from ...errors import UpgradeError
 from ...storage.inputs import blaming
 from ...storage.text import numbered_lines
-from ...vocabulary.tokenizer_files import are_numbers
 from ..safetensors_file import read_json
 from .symbols import WORD_END
 
@@ -59,7 +58,7 @@ class Codes:
             inputs.append(beside)
             with blaming(beside):
                 pieces = {str(number): piece for piece, number in read_json(beside).items()}
-        elif are_numbers(tuple(symbols)):
+        elif are_numbers(symbols):
             raise UpgradeError("its vocabulary is not beside it. Put the tokenizer's vocab.json there.", path=self.path)
         else:
             listed = [*byte_pieces(), *(first + second for first, second in self.merges), _GPT2_END]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from typing import Any
 
 from ...catalog.families import speech_to_text
@@ -13,8 +12,6 @@ from ...catalog.structure import measure
 from ...checkpoint.symbols import Vocabulary
 from ...errors import UpgradeError
 from ...tensors.lazy import LazyTensor
-from ...vocabulary.data_folder import as_data_folder, first_path
-from ...vocabulary.text_files import read_yaml
 from . import tokenizer_files as files
 from .bart import STACKS, Bart
 from .generation import add_generation
@@ -35,12 +32,7 @@ _SIZES = (
 
 
 def _data_config(job: Export) -> dict[str, Any] | None:
-    for folder in (first_path(job.settings.get("data")), job.checkpoint.folder):
-        data = as_data_folder(folder, job.checkpoint, job.settings)
-        if data and data.config and os.path.isfile(data.config):
-            job.inputs.append(data.config)
-            return read_yaml(data.config)
-    return job.foreign.get(DATA_CONFIG)
+    return job.foreign.get(DATA_CONFIG) if job.data_config is None else job.data_config
 
 
 def _transforms(config: Settings) -> list[str]:
