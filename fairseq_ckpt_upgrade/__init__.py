@@ -34,5 +34,5 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
 
 
-if "fairseq" in sys.modules:  # as when fairseq imports a --user-dir
+if sys.modules.get("fairseq"):  # as when fairseq imports a --user-dir
     __getattr__("install")()

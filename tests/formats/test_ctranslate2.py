@@ -62,7 +62,7 @@ def test_each_quantization_scores_as_that_of_its_own_converter(tmp_path):
         for name in set(os.listdir(theirs)) - {"model.bin"}:
             assert json.loads((ours / name).read_text()) == json.loads((theirs / name).read_text())
         kilobytes = float(re.search(r"\(([\d.]+) kB\)", said)[1])
-        assert 1000 * kilobytes == pytest.approx((ours / "model.bin").stat().st_size, rel=0.05)
+        assert 1000 * kilobytes == pytest.approx((ours / "model.bin").stat().st_size, abs=10_000)  # its names
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_every_command_that_writes_such_a_file_takes_it(tmp_path):
         assert [path for path in folder.glob("*.pt") if "model" in opened(path)], folder
     assert tool("diff", split.path("megatron_2021"), tmp_path / "parts") == "no difference\n"
     assert tool("diff", source, tmp_path / "shards") == "no difference\n"
-    assert "fairseq's own files" in refusal("export", source, "-o", tmp_path / "x", "--to", "dcp", "--plain")
+    assert "has no use for --plain" in refusal("export", source, "-o", tmp_path / "x", "--to", "dcp", "--plain")
 
 
 def test_other_values_become_plain_and_the_settings_come_back(tmp_path):
@@ -116,7 +116,7 @@ def test_other_values_become_plain_and_the_settings_come_back(tmp_path):
         ]  # fmt: skip
 
     path = made_up.edited(tmp_path / "model.pt", "bart_090", add)
-    assert "symbols are not known" in tool("upgrade", path, "-o", tmp_path / "plain.pt", "--plain")
+    assert "Pass --from-dict FILE" in tool("upgrade", path, "-o", tmp_path / "plain.pt", "--plain")
     wanted = [[[0, 1], [2, 3]], {"a": 2}, [1, 3], "a/b", "2020-01-02", "torch.float16", "cpu"]
     assert opened(tmp_path / "plain.pt")["extra_state"]["own"] == wanted
     for name in ("model", "plain"):
@@ -130,5 +130,7 @@ def test_the_dictionaries_that_it_was_read_with_stay(tmp_path):
     (folder / "dict.en.txt").write_bytes(text)
     tool("upgrade", folder / "model.pt", "-o", folder / "plain.pt", "--plain")
     assert (folder / "dict.en.txt").read_bytes() == text
-    made_up.write_dictionary(tmp_path / "dict.en.txt", ["another"])
-    assert "--force" in refusal("upgrade", folder / "model.pt", "-o", tmp_path / "plain.pt", "--plain")
+    others = made_up.write_dictionary(tmp_path / "dict.en.txt", ["another"]).read_bytes()
+    tool("upgrade", folder / "model.pt", "-o", tmp_path / "plain.pt", "--plain", "--force")
+    assert (tmp_path / "dict.en.txt").read_bytes() == others
+    assert made_up.words_of(tmp_path / "plain.data" / "dict.en.txt") == made_up.words_of(folder / "dict.en.txt")

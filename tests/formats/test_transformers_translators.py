@@ -52,7 +52,7 @@ def _judge(flags, seed):
             ids = tokenizer(line, return_tensors="pt").input_ids
             sample = {"net_input": {"src_tokens": ids, "src_lengths": torch.tensor([ids.shape[1]])}}
             best = task.build_generator([model], Namespace()).generate([model], sample)[0][0]["tokens"]
-            assert theirs.generate(ids)[0, 1:].tolist() == best.tolist()
+            assert (found := theirs.generate(ids)[0, 1:].tolist()) == best.tolist(), (found, best)
     # Its vocabulary is the source's on both sides, so ids pass through those names.
     labels = batch.labels[0].tolist()
     names = sorted(tokenizer.get_vocab(), key=tokenizer.get_vocab().get)

@@ -115,6 +115,8 @@ WRITERS = {
     "to fairseq": (["export", "--to", "fairseq"], "model.pt"),
     **{f"to {form}": (["export", "--to", form], "") for form in ("dcp", "safetensors", "transformers")},
 }
+# These folders name no path.
+HANDED_ON = ("prune", "extend", "to safetensors", "to transformers")
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +159,10 @@ def test_extra_values_come_back_or_are_named(writer, merged, tmp_path_factory, k
     after = training.read(folder / "back" / "x.pt")
     for index, name in enumerate(values):
         old, new = (places[index % 4](content).get(name) for content in (before, after))
-        if index < len(kept) and writer != "to fairseq" and not isinstance(old, pathlib.PurePath):
+        may_go = (
+            writer == "to fairseq" or isinstance(old, pathlib.PurePath) or (writer in HANDED_ON and "/" in repr(old))
+        )
+        if index < len(kept) and not may_go:
             assert equal(old, new), (old, new)
         else:
             assert equal(old, new) or any(name in line for line in told), (old, new)

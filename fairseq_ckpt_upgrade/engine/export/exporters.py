@@ -20,10 +20,12 @@ from ...checkpoint.value import Checkpoint, OptimizerState, UnnamedState
 from ...errors import UpgradeError, import_extra, sentence
 from ...formats import safetensors_file
 from ...formats.ctranslate2 import folder as ctranslate2
+from ...formats.ctranslate2.settings import MAPPED
 from ...formats.dcp.reader import METADATA
 from ...formats.fairseq_file.shards import Disk
 from ...formats.transformers import finding, tokenizer
 from ...formats.transformers.folder import fit, to_transformers
+from ...formats.transformers.index import TABLES
 from ...formats.transformers.jobs import CONFIG, GENERATION, Export
 from ...report import Report, few
 from ...sources.folders import DICTIONARY_NAME
@@ -66,15 +68,15 @@ class Exporter(NamedTuple):
     # Raises UpgradeError, or returns the model's class in the other library, if it has one. It reads no tensor.
     check: Callable[[Plan], Any]
     files: Callable[[Plan, Job], Files]
-    # Whether another library computes with it, so that we must know all that the model computes.
-    computes: bool = False
+    # If another library computes with it, the settings that it may follow. We must then know all the model's settings.
+    follows: Collection[str] = ()
     keeps_optimizer: bool = False
     # The options of `export` that only some forms take.
     takes: tuple[str, ...] = ()
 
     def problems(self, plan: Plan) -> tuple[str | None, list[str]]:
         """Return the class, and all that stands in the way."""
-        unexplained = plan.model.unexplained if self.computes else []
+        unexplained = plan.model.unexplained(self.follows) if self.follows else []
         try:
             return self.check(plan), unexplained
         except UpgradeError as error:
@@ -229,11 +231,9 @@ EXPORTERS = {
     "dcp": Exporter(_check_dcp, _dcp, keeps_optimizer=True),
     "safetensors": Exporter(lambda plan: None, _safetensors),
     "transformers": Exporter(
-        _check_transformers, _transformers, computes=True, takes=("sentencepiece_model", "bpe_codes")
+        _check_transformers, _transformers, {key for table in TABLES for key in table.honoured}, takes=finding.OPTIONS
     ),
-    "ctranslate2": Exporter(
-        _check_ctranslate2, _ctranslate2, computes=True, takes=("sentencepiece_model", "bpe_codes", "quantization")
-    ),
+    "ctranslate2": Exporter(_check_ctranslate2, _ctranslate2, MAPPED, takes=(*finding.OPTIONS, "quantization")),
     "fairseq": Exporter(_check_fairseq, _fairseq, takes=("sentencepiece_model", "plain")),
 }
 
@@ -243,8 +243,8 @@ def require(form: str, plan: Plan) -> None:
     exporter = EXPORTERS[form]
     if not (problems := exporter.problems(plan)[1]):
         return
-    if exporter.computes and (last := len(problems) - len(plan.model.unexplained)):
-        able = [f"--to {name}" for name, each in EXPORTERS.items() if each.computes and not each.problems(plan)[1]]
+    if exporter.follows and (last := len(problems) - len(plan.model.unexplained(exporter.follows))):
+        able = [f"--to {name}" for name, each in EXPORTERS.items() if each.follows and not each.problems(plan)[1]]
         problems[last - 1] += f" Use {able[0]}." if able else " --to fairseq and --to safetensors take any model."
     raise UpgradeError(*problems)
 

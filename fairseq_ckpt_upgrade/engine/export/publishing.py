@@ -23,7 +23,7 @@ _PLACES = {
     "save_dir": "checkpoints",
     "restore_file": "checkpoint_last.pt",
 }
-_START = r"(?:\w+://|~?/|(?:\.\./)+|[A-Za-z]:\\)"
+_START = r"(?:\w+://|~/|/(?=[^/]+/)|(?:\.\./)+|[A-Za-z]:\\)"
 # A path inside text: between quotes, where it may have spaces, or as one word.
 _QUOTED = re.compile(rf"""(?<=['"]){_START}[^'"]+(?=['"])""")
 _WORD = re.compile(rf"""(?<![\w.<>/\\@-]){_START}[^\s'",;:()\[\]{{}}]+""")
@@ -41,6 +41,12 @@ def _without_paths(value: Any) -> Any:
     if re.match(_START, value):
         return _last_name(value)
     return _WORD.sub(lambda path: _last_name(path[0]), _QUOTED.sub(lambda path: _last_name(path[0]), value))
+
+
+def _has_path(value: Any) -> bool:
+    items: list[Any] = []
+    map_values(value, lambda item: items.append(item) or item)  # type: ignore[func-returns-value]
+    return any(_without_paths(item) != item for item in items if isinstance(item, (str, Constructed)))
 
 
 def _neutral(envelope: dict[str, Any]) -> dict[str, Any]:
@@ -67,5 +73,9 @@ def for_publishing(plan: Plan) -> Checkpoint:
         result = result.with_settings({nested.settings: held.get("args") or held["cfg"]})
     # The symbols in a task's state may look like paths.
     state = {key: value for key, value in result.trainer_state.items() if key != "task_state"}
+    own = {key: value for key, value in state.items() if key not in ("args", "cfg", "extra_state", "optimizer_history")}
+    holders = [own, result.settings, result.extra_state, *state["optimizer_history"]]
+    if named := dict.fromkeys(str(key) for each in holders for key, value in each.items() if _has_path(value)):
+        plan.report.notes.append(f"Paths were changed to their last names in: {', '.join(named)}.")
     record = {key: getattr(result.provenance, key, {}) for key in ("foreign", "moved_settings")}
     return result.with_state(**map_values(state, _without_paths)).with_record(**map_values(record, _without_paths))

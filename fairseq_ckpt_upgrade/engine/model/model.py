@@ -134,10 +134,10 @@ class Model:
         """Why the reader can't build this model from its settings, or would compute something else."""
         return [*self.lacking_pretrained, *self.refusing(self.found(Standing.LACKING, Standing.STOPS))]
 
-    @property
-    def unexplained(self) -> list[str]:
-        """Why we can't vouch for what the model computes, as an export to another library must."""
-        problems, unknown = self.refusing(self.found(Standing.LACKING)), self.found(*UNKNOWN_AND_ON)
+    def unexplained(self, judged: Collection[str]) -> list[str]:
+        """Return why we can't vouch for what the model computes, leaving the `judged` settings to the caller."""
+        problems = self.refusing([each for each in self.found(Standing.LACKING) if each.key not in judged])
+        unknown = self.found(*UNKNOWN_AND_ON)
         arch, task, main = self.settings.get("arch"), self.settings.get("task"), self.structure.main
         if main and arch and arch not in REGISTERED_NAMES["arch"]:
             problems.append(

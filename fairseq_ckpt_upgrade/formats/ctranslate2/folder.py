@@ -81,6 +81,7 @@ def fit(checkpoint: Checkpoint, vocabularies: Mapping[str, Vocabulary], quantiza
         raise UpgradeError(f"CTranslate2 takes transformers that translate or continue text, and it is of {kind}.")
     stored = {key: value for key, value in checkpoint.settings.items() if value is not None}
     shown = {key: value for key, value in structure.settings(shapes, checkpoint.ties, stored).items() if value}
+    shown.pop("no_decoder_final_norm", None)  # tensors can't tell a norm that was skipped from one that never was
     settings = {**stored, **shown, **deciding(stored, family)}
     if settings.get("task") == "multilingual_denoising" and not settings.get("add_lang_token"):
         settings["task"] = "denoising"

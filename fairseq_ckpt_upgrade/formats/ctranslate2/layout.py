@@ -34,7 +34,9 @@ class Layout:
         for stack in stacks:
             self._stack(stack, attends="encoder" in stacks and stack == "decoder")
         if self._missing:
-            self.problems.append(f"it lacks {fold(self._missing)}, which CTranslate2 needs for its stored settings.")
+            unnormed = all(name.startswith("decoder.layer_norm.") for name in self._missing)
+            fix = " If it was trained without, pass --set no_decoder_final_norm=True." if unnormed else ""
+            self.problems.append(f"it lacks {fold(self._missing)}, which its stored settings call for.{fix}")
         if left := [name for name in self._weights if name not in self._used]:
             heads = all(name.startswith("classification_heads.") for name in left)
             fix = " To leave the heads out, pass --skip 'classification_heads.*'." if heads else ""
