@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace, job: Job) -> int:
 
     revises = arguments.to == "fairseq" and model.structure.by_side(model.weights) and not (job.to_dict or job.to_langs)
     with naming(model.checkpoint.path):
-        plan = convert(model, job, as_its_task_builds_them if revises else None, uses_symbols=exporter.computes)
+        plan = convert(model, job, as_its_task_builds_them if revises else None, uses_symbols=bool(exporter.follows))
         require(arguments.to, plan)
         output = folder_output(plan, job, exporter.files(plan, job))
     if request:

@@ -47,7 +47,7 @@ def tool(*arguments, status=0):
         (((_, done),), _) = launch(running_here, words, {}, 1, None)
     else:
         done = in_this_process(words)
-    assert done.status == status, done
+    assert done.status == status, done.out + done.err
     return done.err if status == 2 else done.out
 
 
