@@ -18,7 +18,7 @@ VERSION = 1
 Seal = Tuple[int, ...]
 _PRECISIONS = ("float32", "float16", "bfloat16")
 _VALUES_IN_A_ROW = 4
-_BATCH_ELEMENTS = 1 << 21
+_BATCH_ELEMENTS = 1 << 19
 _ODD = 0x9E3779B97F4A7C15
 
 

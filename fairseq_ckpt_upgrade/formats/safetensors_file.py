@@ -115,9 +115,11 @@ def _write_file(name: str, weights: Weights, metadata: dict[str, str], folder: P
         place = [size, size := size + tensor.nbytes]
         header[key] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": place}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-    text += b" " * (-len(text) % 8)
+    padding = b" " * (-len(text) % 8)
     with streaming(folder / name, 8 + len(text) + size, advance) as stream:
-        stream.write(len(text).to_bytes(8, "little") + text)
+        for piece in ((len(text) + len(padding)).to_bytes(8, "little"), text, padding):
+            stream.write(piece)
+        del text  # it has every symbol, and the buffers are about to fill
         for _, tensor in ordered:
             stream.copy(tensor)
 

@@ -13,7 +13,7 @@ from ..tensors.lazy import CHUNK_BYTES, LazyTensor
 from .atomic import Advance, start_writing_back
 from .checksums import crc32
 
-_BUFFERS = 4
+_BUFFERS = 3
 _WRITE_BACK_BYTES = 16 << 20
 
 

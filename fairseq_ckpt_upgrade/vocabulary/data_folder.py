@@ -15,7 +15,7 @@ from ..catalog.renamed import DICTIONARY_SETTINGS
 from ..catalog.structure import Structure
 from ..checkpoint.value import Checkpoint
 from ..errors import UpgradeError
-from .text_files import read_entries, read_yaml
+from .text_files import read_dictionary, read_yaml
 
 _USUAL_NAMES = ("data", "data-bin")
 _PAIR = ("source_lang", "target_lang")
@@ -88,7 +88,7 @@ def _pairs_in(folder: str, checkpoint: Checkpoint, settings: Mapping[str, Any]) 
     if len(named) == 1 or len(codes) != 2:
         return named[0] if len(named) == 1 else (), ()
     with contextlib.suppress(UpgradeError):
-        lines = {code: len(read_entries(os.path.join(folder, f"dict.{code}.txt"))) for code in codes}
+        lines = {code: len(read_dictionary(os.path.join(folder, f"dict.{code}.txt"))) for code in codes}
         sides = Structure(checkpoint.weights).by_side(checkpoint.weights)
         source, target = (checkpoint.weights[sides[s][0]].shape[0] if s in sides else 0 for s in ("source", "target"))
         return (), next(((a, b) for a, b in pairs if lines[a] - lines[b] == source - target), ())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..catalog.published import PUBLISHED, published_by_name
@@ -13,6 +13,7 @@ from ..errors import UpgradeError
 from ..storage.text import numbered_lines
 
 _OVERWRITE = " #fairseq:overwrite"
+_COUNT = re.compile(r"[+-]?\d{1,18}")
 
 
 class Entry(NamedTuple):
@@ -20,18 +21,19 @@ class Entry(NamedTuple):
     frequency: int
 
 
-def read_entries(path: str) -> list[Entry]:
-    """A fairseq dictionary's lines. Each is one row, after the four specials."""
-    entries, seen = [], dict.fromkeys(SPECIALS, 0)
+def read_entries(path: str) -> Iterator[Entry]:
+    """Yield a fairseq dictionary's lines. Each is one row, after the four specials."""
+    seen, number = set(SPECIALS), 0
     for number, line in numbered_lines(path):
         overwrites = line.endswith(_OVERWRITE)
         symbol, space, count = (line[: -len(_OVERWRITE)] if overwrites else line).rpartition(" ")
-        if not space or not re.fullmatch(r"[+-]?\d{1,18}", count):
+        if not space or not _COUNT.fullmatch(count):
             raise UpgradeError(
                 f"line {number} is not a symbol, a space and a count: {line[:60]!r}. Correct it.", path=path
             )
         if symbol in seen and not overwrites:
-            earlier = f"line {seen[symbol]}" if seen[symbol] else "a special symbol"
+            first = next(n for n, other in numbered_lines(path) if other.startswith(f"{symbol} "))
+            earlier = "a special symbol" if symbol in SPECIALS else f"line {first}"
             raise UpgradeError(
                 f"line {number} repeats {earlier}: {symbol!r}. Remove it, or end it with{_OVERWRITE}.", path=path
             )
@@ -41,11 +43,10 @@ def read_entries(path: str) -> list[Entry]:
                 "Remove them.",
                 path=path,
             )
-        seen[symbol] = number
-        entries.append(Entry(symbol, int(count)))
-    if not entries:
+        seen.add(symbol)
+        yield Entry(symbol, int(count))
+    if not number:
         raise UpgradeError("it has no symbols. Name a fairseq dictionary, such as dict.txt.", path=path)
-    return entries
 
 
 def read_dictionary(path: str, lead: Iterable[str] = ()) -> list[str]:

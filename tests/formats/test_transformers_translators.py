@@ -32,7 +32,10 @@ SIZES = " ".join(
 
 def _eager_to_end(model):
     """Or else each hypothesis runs to the limit of length."""
-    model.decoder.output_projection.weight.data[2] *= 3
+    last = model.decoder.layer_norm or model.decoder.layers[-1].final_layer_norm
+    end = model.decoder.output_projection.weight.data[2]
+    end.copy_(torch.nn.functional.normalize(end, dim=0))
+    last.bias.data += 4 * end
 
 
 @torch.no_grad()
@@ -48,11 +51,16 @@ def _judge(flags, seed):
     batch = tokenizer(source.lines[0], text_target=target.lines[0], return_tensors="pt")
     inputs = {"src_tokens": batch.input_ids, "src_lengths": torch.tensor([batch.input_ids.shape[1]])}
     if "--task" not in flags:
-        for line in source.lines[:3]:
+        lengths = set()
+        for line in source.lines[:4]:
             ids = tokenizer(line, return_tensors="pt").input_ids
             sample = {"net_input": {"src_tokens": ids, "src_lengths": torch.tensor([ids.shape[1]])}}
             best = task.build_generator([model], Namespace()).generate([model], sample)[0][0]["tokens"]
-            assert (found := theirs.generate(ids)[0, 1:].tolist()) == best.tolist(), (found, best)
+            found = theirs.generate(ids)[0, 1:].tolist()
+            # At the limit of length, transformers gives the forced end no score, and fairseq its own.
+            assert found == best.tolist() or len(found) == len(best) == 201, (found, best)
+            lengths.add(len(best))
+        assert min(lengths) < 201
     # Its vocabulary is the source's on both sides, so ids pass through those names.
     labels = batch.labels[0].tolist()
     names = sorted(tokenizer.get_vocab(), key=tokenizer.get_vocab().get)

@@ -36,6 +36,8 @@ def outputs(model, inputs):
         return {"logits": model(source).logits}
     if name.endswith("Classification"):
         return {"classes": model(source, attention_mask=source.ne(1)).logits}
+    if source.dim() == 2:  # fairseq pads on the left, and transformers' tokenizers on the right
+        source = source.gather(1, source.eq(1).int().argsort(dim=1, stable=True))
     real = source.ne(1) if source.dim() == 2 else torch.arange(source.shape[1]) < inputs["src_lengths"][:, None]
     return {"logits": model(source, attention_mask=real.long(), decoder_input_ids=inputs["prev_output_tokens"]).logits}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...catalog.renamed import INITIALISING, without_files
 from ...checkpoint.objects import Constructed, map_values
-from ...checkpoint.settings import read_settings, with_settings
+from ...checkpoint.settings import holders, read_settings, with_settings
 from ...checkpoint.value import Checkpoint
 from ..model.nested import held_settings, nested_in
 from ..model.task_files import language_settings
@@ -74,8 +74,8 @@ def for_publishing(plan: Plan) -> Checkpoint:
     # The symbols in a task's state may look like paths.
     state = {key: value for key, value in result.trainer_state.items() if key != "task_state"}
     own = {key: value for key, value in state.items() if key not in ("args", "cfg", "extra_state", "optimizer_history")}
-    holders = [own, result.settings, result.extra_state, *state["optimizer_history"]]
-    if named := dict.fromkeys(str(key) for each in holders for key, value in each.items() if _has_path(value)):
+    places = [own, *holders(state), result.extra_state, *state["optimizer_history"]]
+    if named := dict.fromkeys(str(key) for each in places for key, value in each.items() if _has_path(value)):
         plan.report.notes.append(f"Paths were changed to their last names in: {', '.join(named)}.")
     record = {key: getattr(result.provenance, key, {}) for key in ("foreign", "moved_settings")}
     return result.with_state(**map_values(state, _without_paths)).with_record(**map_values(record, _without_paths))

@@ -163,7 +163,7 @@ class InFairseq(Runner):
         tokens = {"source": self.named("source", sample["net_input"]["src_tokens"][0])}
         if self.kind in runner.SEARCHING:
             first_row, prefix = self.task.inference_step(_Spy(), [self.model], sample)
-            usual = self.task.build_generator([self.model], Namespace()).eos
+            usual = self.task.build_generator([self.model], Namespace(beam=1)).eos
             start = self.named("target", [usual if first_row is None else first_row, *prefix])
             tokens = {"start": start} if self.kind == runner.CONTINUES else {**tokens, "start": start, "target": target}
         return tokens

@@ -156,7 +156,9 @@ def _with_languages(spec: Spec, class_name: str, names: dict[str, str], **option
     spelled = {spec.languages[code]: name for code, name in names.items()}
     chosen = {"src_lang": names[_first(spec, "source")], "tgt_lang": names[_first(spec, "target")]}
     frame = [chosen["src_lang"] if item in TAGS else item for item in spec.framing.source]
-    options.update(chosen, extra_special_tokens=tags, mask_token=MASK if MASK in side.symbols else None)
+    options.update(
+        chosen, bos_token=SPECIALS[0], extra_special_tokens=tags, mask_token=MASK if MASK in side.symbols else None
+    )
     limits = [_RESPELLS, _KEEPS_LAST_SPACE] if _is_nllb(spec) else [_RESPELLS]
     note = (
         f"Choose languages with the tokenizer's src_lang and tgt_lang, which are now {' and '.join(chosen.values())}."
