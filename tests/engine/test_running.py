@@ -282,7 +282,9 @@ def test_bad_input_is_named(work, tmp_path):
 
 @pytest.mark.parametrize(("absent", "package"), [("ctranslate2", "ctranslate2>="), ("fairseq", "fairseq==0.12.2")])
 def test_a_missing_library_gets_the_line_that_installs_it(absent, package, work, tmp_path):
-    start = f"import sys; sys.modules['{absent}'] = None; import fairseq_ckpt_upgrade.__main__"
+    start = (
+        f"import runpy, sys; sys.modules['{absent}'] = None; runpy.run_module('fairseq_ckpt_upgrade', {{}}, '__main__')"
+    )
     for words in (
         ["diff", work / "model.pt", work / "ctranslate2", "--run"],
         ["export", work / "model.pt", "-o", tmp_path / "out", "--to", "ctranslate2", "--check"],

@@ -2,6 +2,8 @@
 
 from ..family import LABELS, Family, Rows
 
+# The model's attribute that has them.
+HEADS_MODULE = "classification_heads"
 HEADS = "classification_heads.*.{dense,out_proj}.{weight,bias,weight_orig,weight_u,weight_v}"
 CLASSIFICATION = Family(
     "classification-head",

@@ -10,7 +10,7 @@ _ACOUSTIC = (
     "{quantizer,input_quantizer,project_q,project_inp}.*",
     f"encoder.layers.#.{_LAYER}.*",
 )
-CLUSTERS = "label_embs_concat"
+CLUSTERS, CTC_MODULE = "label_embs_concat", "w2v_encoder"
 _MASKING = "length prob selection other channel_length channel_prob channel_selection channel_other"
 _PASSED = "dropout dropout_input attention_dropout activation_dropout feature_grad_mult no_mask_overlap"
 _PASSED += " no_mask_channel_overlap" + "".join(f" mask_{name}" for name in _MASKING.split())

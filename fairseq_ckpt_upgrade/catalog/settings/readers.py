@@ -42,7 +42,7 @@ _ACOUSTIC.update(conv_feature_layers="[(512,10,5)] + [(512,3,2)] * 4 + [(512,2,2
 _WAV2VEC = {
     "conv_feature_layers": "[(512, 10, 5), (512, 8, 4)] + [(512, 4, 2)] * 3 + [(512, 1, 1)] * 3",
     "conv_aggregator_layers": [(512, kernel, 1) for kernel in range(2, 14)],
-    **_off("agg_zero_pad skip_connections_feat normalize"),
+    **_off("agg_zero_pad skip_connections_feat normalize infonce"),
     **{"skip_connections_agg": True, "log_compression": True, "residual_scale": 0.5, "activation": "relu"},
 }
 _ONE_HEAD = dict.fromkeys((f"{name}_attention_nheads" for name in ("multihead", "multihead_self", "encoder")), 1)
@@ -156,6 +156,6 @@ FRAMED_BY = {
 }
 # A finetuned model stores these, and takes the real ones from the pretrained model's settings.
 UNREAD_SIZES = {
-    **dict.fromkeys(("speech-ctc", "speech-seq2seq"), "encoder_embed_dim"),
+    "speech-ctc": "encoder_embed_dim",
     "transformer-lm": "max_source_positions",
 }

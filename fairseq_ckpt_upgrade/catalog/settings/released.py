@@ -40,7 +40,7 @@ right_context max_memory_size attn_span adapt_span_ramp mem_len clamp_len source
 _SWITCHES = """encoder_normalize_before decoder_normalize_before no_scale_embedding no_token_positional_embeddings
 cross_self_attention src_embedding_copy pred_length_offset residuals adapter_reuse_layer_norm ln_before_adapter
 layer_norm_first normalize agg_zero_pad skip_connections_feat skip_connections_agg log_compression no_scale_feature
-attention_use_cumprob same_length"""
+attention_use_cumprob same_length infonce"""
 _OTHER_COMPUTING = """conv_feature_layers conv_aggregator_layers conv_layers early_exit weight_softmax downsample
 decoder_zero_init transformer"""
 _TOKENS = """add_bos_token prepend_bos add_lang_token decoder_langtok lang_tok_replacing_bos_eos char_inputs add_eos

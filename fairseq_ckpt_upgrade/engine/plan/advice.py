@@ -6,7 +6,7 @@ import fnmatch
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ...catalog.conventions import LENGTHS
+from ...catalog.conventions import LENGTHS, POSITIONS
 from ...catalog.families.heads import HEADS
 from ...catalog.family import pattern
 from ...catalog.renamed import todays_architecture
@@ -74,13 +74,14 @@ def _by_flags(draft: Draft, target: Target, as_read: Weights, structure: Structu
     return True
 
 
-def _by_settings(draft: Draft, target: Target) -> list[str]:
-    """For a model whose flags we don't know: the stored sizes that this run has otherwise."""
+def _by_settings(draft: Draft, target: Target, misshapen: list[str]) -> list[str]:
+    """Return the stored sizes that this run has otherwise, for a model whose flags we don't know."""
+    idle = () if any(map(POSITIONS.fullmatch, misshapen)) else (*LENGTHS, "tokens_per_sample")
     return [
         f"{key} is {value} in the file and {target.settings[key]} here"
         for key, value in draft.checkpoint.settings.items()
         if kind_of_setting(key, None) in (STRUCTURAL, None) and value and target.settings.get(key) is not None
-        if str(value) != str(target.settings[key])
+        if str(value) != str(target.settings[key]) and key not in idle
     ]
 
 
@@ -112,7 +113,11 @@ def explain(draft: Draft, target: Target, as_read: Weights, fitted: Weights, mis
     unknown = flags.why_unknown(structure, settings)
     _warn_of_other_behaviour(draft, target, structure)
     other_model = (unknown is None or not any(misfits)) and _by_flags(draft, target, as_read, structure, misfits)
-    if not other_model and (any(misfits) if unknown else misshapen) and (differing := _by_settings(draft, target)):
+    if (
+        not other_model
+        and (any(misfits) if unknown else misshapen)
+        and (differing := _by_settings(draft, target, misshapen))
+    ):
         draft.problems.append(f"the command builds another model than the file holds: {few(differing)}.")
         other_model = True
     arch = todays_architecture(settings.get("arch"))

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ...catalog.families.heads import HEADS_MODULE
+from ...catalog.families.wav2vec import CTC_MODULE
 from ...catalog.family import LABELS
 from ...catalog.tasks import listed
 from ...checkpoint.settings import read_settings
@@ -56,14 +58,14 @@ class InFairseq(Runner):
         for module in model.modules():
             module.can_use_fastpath = False  # 0.12.2's calls a kernel whose arguments torch has changed since
         stored = self.settings.get("classification_head_name")
-        heads = sorted(getattr(model, "classification_heads", ()), key=lambda head: head != stored)
+        heads = sorted(getattr(model, HEADS_MODULE, ()), key=lambda head: head != stored)
         self.head = heads[0] if heads else None
         self.kinds = (runner.CLASSIFIES, *self._kinds()) if heads else self._kinds()
         self._describe()
 
     def _kinds(self) -> tuple[str, ...]:
         model, name = self.model, self.settings.get("task")
-        if hasattr(model, "w2v_encoder"):
+        if hasattr(model, CTC_MODULE):
             return (runner.SPELLS,)
         if hasattr(model, "mask_emb") and hasattr(model, "feature_extractor"):
             return (runner.ENCODES,)
@@ -87,7 +89,7 @@ class InFairseq(Runner):
         sides = ("target",) if kind in runner.HEARING else ("source", "target")
         self.symbols = {s: list(getattr(task, f"{s}_dictionary").symbols) for s in sides if kind != runner.ENCODES}
         if self.head:
-            count = self.model.classification_heads[self.head].out_proj.out_features
+            count = len([*getattr(self.model, HEADS_MODULE)[self.head].parameters()][-1])
             known = getattr(task, "label_dictionary", None) if not self.settings.get("regression_target") else None
             labels = known.symbols[known.nspecial :] if known else []
             self.symbols[LABELS] = labels[:count] if len(labels) >= count else [f"LABEL_{n}" for n in range(count)]
@@ -173,7 +175,7 @@ class InFairseq(Runner):
         if config is None or config.use_audio_input:
             sound = torch.from_numpy(case.sound)
             normal = config.standardize_audio if config else self.settings.get("normalize")
-            return (torch.nn.functional.layer_norm(sound, sound.shape) if normal else sound).numpy()
+            return ((sound - sound.mean()) / (sound.var(unbiased=False) + 1e-5).sqrt() if normal else sound).numpy()
         from fairseq.data.audio.audio_utils import get_fbank
 
         import_extra("soundfile", "audio").write(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...catalog.conventions import POSITION_OFFSET
 from ...catalog.family import LABELS
 from ...errors import UpgradeError, import_extra
 from ...formats.framing import BOS, EOS, PAD
@@ -65,7 +66,8 @@ class InTransformers(Runner):
         if self.kinds == (runner.CLASSIFIES,):
             self.symbols[LABELS] = [config.id2label[row] for row in range(config.num_labels)]
         length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", 0)
-        self.limits = dict.fromkeys(("source", "target"), length - 2 if "roberta" in config.model_type else length)
+        unused = POSITION_OFFSET if hasattr(config, "type_vocab_size") else 0  # such an encoder counts those rows too
+        self.limits = dict.fromkeys(("source", "target"), length - unused)
 
     def _has(self, *names: str) -> bool:
         return any(os.path.exists(os.path.join(self.side.path, name)) for name in names)

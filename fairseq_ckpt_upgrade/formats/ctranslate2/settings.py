@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ...catalog.families.transformer import IN_PARALLEL
 from ...catalog.family import pattern
+from ...catalog.settings.exported import NO_LIBRARY_HAS
 from ...catalog.sizes import Settings, of_stacks
-from ..accounting import NO_LIBRARY_HAS, lost_settings
+from ..accounting import lost_settings
 from ..framing import FRAMING_KEYS, framing_of
 from ..transformers.table import ROUTING
 

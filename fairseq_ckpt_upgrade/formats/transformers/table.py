@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Dict, Optional, Tuple
 
 from ...catalog.family import Family
+from ...catalog.settings.exported import NO_LIBRARY_HAS
 from ...catalog.sizes import Settings, Shapes
 from ...checkpoint.settings import with_settings
 from ...checkpoint.symbols import Vocabulary
-from ..accounting import NO_LIBRARY_HAS
 from . import symbols
 from .jobs import Export, Import
 
