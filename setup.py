@@ -50,6 +50,9 @@ setup(
         "zlib-ng>=0.4",
         "filelock>=3.12",
         "platformdirs>=3",
+        "pooch>=1.7",
+        "requests>=2.26",
+        "huggingface_hub>=0.26",
     ],
     extras_require={
         **runpy.run_path(str(PACKAGE / "extras.py"))["EXTRAS"],

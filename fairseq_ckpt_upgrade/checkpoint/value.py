@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from ..tensors.lazy import LazyTensor, Weights
 from .flat_layout import Layout, ParameterBlock
+from .objects import number
 from .record import RUN_PREFIX, Provenance
 from .settings import read_settings, with_settings
 
@@ -50,6 +52,15 @@ class UnnamedState:
     stored: Any = None
     # Tries again, given the file's tensors that the optimizer did not have. Raises UpgradeError.
     retry: Callable[[Collection[str]], OptimizerState] | None = None
+
+
+class Validation(NamedTuple):
+    """The score of a save by `--best-checkpoint-metric`, and the run's best until then. None if it stores no number."""
+
+    metric: str
+    higher_is_better: bool
+    score: float | None
+    best: float | None
 
 
 @dataclass
@@ -128,6 +139,18 @@ class Checkpoint:
     @property
     def updates(self) -> int:
         return int(self.history.get("num_updates") or 0)
+
+    @property
+    def validation(self) -> Validation:
+        stored = (number(self.extra_state.get(key)) for key in ("val_loss", "best"))
+        score, best = (each if type(each) in (int, float) and abs(each) < math.inf else None for each in stored)
+        metric = str(self.settings.get("best_checkpoint_metric") or "loss")
+        return Validation(metric, bool(self.settings.get("maximize_best_checkpoint_metric")), score, best)
+
+    @property
+    def is_imported(self) -> bool:
+        """True for another library's model, whose record was made while it was read, and is in none of its files."""
+        return bool(self.provenance and self.files and self.provenance.origin == self.files[0].fingerprint)
 
     @property
     def saved_by_a_run(self) -> bool:

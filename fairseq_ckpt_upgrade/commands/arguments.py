@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from ..options import add_options
 
-_CHECKPOINT = "a checkpoint of any form, or an archive or folder with one; for a set, any file or the name they share"
+_CHECKPOINT = "a checkpoint of any form, an archive or folder with one, or its link (https://, hf://)"
 
 
 def count(text: str) -> int:

@@ -13,12 +13,13 @@ from ..checkpoint.value import Checkpoint, learned
 from ..engine.export.conversion import finished, plan_beside, row_maps
 from ..engine.export.fairseq_files import fairseq_output
 from ..engine.export.job import Job
+from ..engine.model.changes import with_changes
 from ..engine.plan.make import Plan
 from ..errors import UpgradeError
 from ..formats.fairseq_file.shards import Disk
 from ..formats.parts.find import whole_name
 from ..report import few, fold
-from ..sources.location import unpacked
+from ..sources.location import fetched, unpacked
 from ..sources.opening import read_checkpoint
 from ..storage.inputs import digest_of
 from ..tensors.derived import mean
@@ -28,28 +29,57 @@ from ..vocabulary.row_map import RowMap
 from .arguments import add_inputs, add_output, count
 from .printing import write
 
-EXAMPLES = ("average a.pt b.pt -o mean.pt", "average checkpoints --last 5 -o mean.pt")
+EXAMPLES = (
+    "average a.pt b.pt -o mean.pt",
+    "average checkpoints --last 5 -o mean.pt",
+    "average checkpoints --best 5 -o mean.pt",
+)
 _SAVE = re.compile(r"checkpoint(\d+|_\d+_\d+|_last)\.pt")
+_BEST_SAVE = re.compile(r"checkpoint(_best|\.best_.+)\.pt")
 
 
 def add_arguments(parser: argparse.ArgumentParser, name: str) -> None:
     add_inputs(parser, "+", ("from_dict", "from_langs", "report"))
     add_output(parser, "OUT")
-    parser.add_argument("--last", type=count, metavar="N", help="the N latest saves in the folder CKPT")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--last", type=count, metavar="N", help="the N latest saves in the folder CKPT")
+    choice.add_argument("--best", type=count, metavar="N", help="the N saves with the best validation scores")
 
 
-def _last_saves(folder: str, number: int) -> list[Checkpoint]:
+def _saves_in(folder: str, flag: str, *patterns: re.Pattern[str]) -> list[str]:
+    if not os.path.isdir(place := unpacked(folder := fetched(folder))[0]):
+        raise UpgradeError(f"{flag} takes the folder that a run saved into.", path=folder)
+    names = sorted({whole_name(name) for name in Disk().names_in(place)})
+    return [os.path.join(folder, name) for name in names if any(each.fullmatch(name) for each in patterns)]
+
+
+def _last_saves(folder: str, number: int) -> list[str]:
     """Return the saves with the highest update counts. One save often has several names."""
-    if not os.path.isdir(place := unpacked(folder)[0]):
-        raise UpgradeError("--last takes the folder that a run saved into.", path=folder)
-    names = {whole_name(name) for name in Disk().names_in(place)}
-    paths = [os.path.join(folder, name) for name in sorted(names) if _SAVE.fullmatch(name)]
-    saves = {read_checkpoint(path).updates: path for path in reversed(paths)}
+    saves = {read_checkpoint(path).updates: path for path in reversed(_saves_in(folder, "--last", _SAVE))}
     if len(saves) < number:
         raise UpgradeError(
             f"it has {len(saves)} different saves, and --last asks for {number}. Ask for fewer.", path=folder
         )
-    return [read_checkpoint(saves[updates]) for updates in sorted(saves)[-number:]]
+    return [saves[updates] for updates in sorted(saves)[-number:]]
+
+
+def _best_saves(named: list[str], number: int, job: Job) -> list[str]:
+    """Return the saves with the best stored scores, in the order of their updates. Of equal scores the later wins."""
+    saves, measures = {}, {}
+    for path in reversed(named if named[1:] else _saves_in(named[0], "--best", _SAVE, _BEST_SAVE)):
+        source = with_changes(read_checkpoint(path), job.options, job.options.pairs("set"))
+        metric, higher_is_better, score, _ = source.validation
+        if score is not None:
+            saves[score if higher_is_better else -score, source.updates] = path
+            measures[f"the {'highest' if higher_is_better else 'lowest'} {metric}"] = path
+    if len(measures) > 1:
+        told = " and ".join(f"{path} by {measure}" for measure, path in measures.items())
+        raise UpgradeError(f"--best can't compare these saves: fairseq judged {told}. Name the saves to average.")
+    if len(saves) < number:
+        fix = "Ask for fewer, or use --last." if saves else "Use --last, or name the saves to average."
+        problem = f"{len(saves)} different saves store a validation score, and --best asks for {number}. {fix}"
+        raise UpgradeError(problem, path=None if named[1:] else named[0])
+    return [saves[key] for key in sorted(sorted(saves)[-number:], key=lambda key: key[1])]
 
 
 def _matched(plan: Plan, reference: Plan) -> Weights:
@@ -117,14 +147,17 @@ def _mean_of(plan: Plan, plans: Sequence[Plan]) -> Checkpoint:
         elif is_float(parts[0].dtype):  # counters keep the latest value
             weights[name] = mean(parts)
     attachments = _attached_means(plan, plans)
-    return dataclasses.replace(plan.result, weights=weights, ties=ties, attachments=attachments, layout=None)
+    result = dataclasses.replace(plan.result, weights=weights, ties=ties, attachments=attachments, layout=None)
+    return result.with_state(extra_state={**result.extra_state, "val_loss": None})  # nothing has validated the mean
 
 
 def run(arguments: argparse.Namespace, job: Job) -> int:
     paths = arguments.checkpoints
     if arguments.last and len(paths) > 1:
         raise UpgradeError("--last takes one folder. Leave it out to average the checkpoints that you name.")
-    sources = _last_saves(paths[0], arguments.last) if arguments.last else list(map(read_checkpoint, paths))
+    if arguments.last or arguments.best:
+        paths = _last_saves(paths[0], arguments.last) if arguments.last else _best_saves(paths, arguments.best, job)
+    sources = list(map(read_checkpoint, paths))
     plans = list(map(plan_beside, job.identify(*sources)))
 
     def rank(plan: Plan) -> tuple[int, int, int]:

@@ -18,6 +18,7 @@ from ..errors import UpgradeError, printable
 from ..report import few, fold
 from ..sources.opening import read_checkpoint
 from ..storage.inputs import regions_of
+from ..storage.progress import Progress
 from ..tensors.arrays import largest_difference
 from ..tensors.lazy import LazyTensor, Weights
 from ..vocabulary.row_map import RowMap
@@ -32,7 +33,7 @@ _MOST_ROWS = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser, name: str) -> None:
-    add_inputs(parser, 2, ("from_dict", "from_langs"))
+    add_inputs(parser, 2, ("from_dict", "from_langs", "skip"))
     add_weights_only(parser)
     running.add_arguments(parser, "--run", "run each in its own library on the same input, and compare the outputs")
     running.add_tokenizers(parser, "for --run: what splits the text")
@@ -125,11 +126,13 @@ def diff(first: Plan, second: Plan) -> Differences:
     maps = row_maps(second, first)
     left, right = _parameters(first.result), _parameters(second.result)
     compared: dict[tuple[LazyTensor, LazyTensor], float | str] = {}
-    for name in filter(right.__contains__, left):
-        if (pair := (left[name], right[name])) not in compared:
-            compared[pair] = _compare(*pair, maps.get(name))
-        if compared[pair]:
-            found.parameters[name] = compared[pair]
+    with Progress("comparing", sum(tensor.nbytes for name, tensor in left.items() if name in right)) as progress:
+        for name in filter(right.__contains__, left):
+            if (pair := (left[name], right[name])) not in compared:
+                compared[pair] = _compare(*pair, maps.get(name))
+            if compared[pair]:
+                found.parameters[name] = compared[pair]
+            progress.update(left[name].nbytes)
     for which, mine, theirs in (("first", left, right), ("second", right, left)):
         if only := [name for name in mine if name not in theirs]:
             found.unmatched.append(f"only in the {which}: {fold(only, 20)}")

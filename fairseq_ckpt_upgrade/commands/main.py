@@ -9,6 +9,7 @@ import argparse
 import importlib
 import io
 import os
+import re
 import signal
 import sys
 import traceback
@@ -17,6 +18,7 @@ from typing import Any
 
 from .. import __version__
 from ..errors import OUR_FAULT, UpgradeError, sentence
+from ..sources.links import set_aside
 from .quiet import quiet_libraries
 
 FOUND, REFUSED, _OUR_FAULT, _SIGNALLED = 1, 2, 70, 128
@@ -77,10 +79,15 @@ def _as_the_whole_process() -> None:
             signal.signal(number, _stop)
 
 
+def _without_secrets(word: str) -> str:
+    """No message, report or stored training command gets to see the token in a link."""
+    return re.sub(r"(?is)^((?:[\w.-]+=){0,2})((?:https?|hf)://.*)", lambda match: match[1] + set_aside(match[2]), word)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         _as_the_whole_process()
-    words = list(sys.argv[1:] if argv is None else argv)
+    words = list(map(_without_secrets, sys.argv[1:] if argv is None else argv))
     cut = words.index("--") if "--" in words and words[0] in _TAKE_A_COMMAND else len(words)
     arguments = build_parser(words[:1]).parse_args(words[:cut])
     if isinstance(sys.stdout, io.TextIOWrapper):

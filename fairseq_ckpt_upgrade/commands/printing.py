@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ..engine.export.job import Job
 from ..engine.export.output import Output, launched_rank
 from ..errors import UpgradeError, printable
-from ..storage.atomic import Advance
+from ..storage.progress import Progress
 from .main import REFUSED
 
 
@@ -30,17 +29,6 @@ def size(nbytes: int) -> str:
     return f"{nbytes / unit:.1f} {name}"
 
 
-@contextlib.contextmanager
-def progress(total: int, shown: bool = True) -> Iterator[Advance]:
-    if not (shown and sys.stderr.isatty()):
-        yield lambda count: None
-        return
-    from tqdm import tqdm
-
-    with tqdm(total=total, unit="B", unit_scale=True, leave=False) as bar:
-        yield bar.update
-
-
 def table(rows: Sequence[Sequence[object]], headers: Sequence[str] = ()) -> str:
     from tabulate import tabulate
 
@@ -53,8 +41,8 @@ def write(output: Output, arguments: argparse.Namespace, job: Job) -> int:
     rank, ranks = launched_rank()
     output.check(job.options.report, arguments.dry_run)
     if not arguments.dry_run:
-        with progress(output.nbytes // ranks, shown=rank == 0) as advance:
-            output.write(advance)
+        with Progress("writing", output.nbytes // ranks, shown=rank == 0) as progress:
+            output.write(progress.update)
     if rank == 0:
         output.write_report(job.options.report)
         done, form = "would write" if arguments.dry_run else "wrote", f" as {output.form}" if output.form else ""

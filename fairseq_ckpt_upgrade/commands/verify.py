@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import os
 
 from ..catalog.conventions import LOST_NORMS, lost_from_ema
 from ..catalog.evaluated import unsafe_settings
@@ -17,18 +18,20 @@ from ..errors import UpgradeError, printable
 from ..report import few, fold
 from ..sources.opening import read_checkpoint
 from ..storage.atomic import Advance
+from ..storage.progress import Progress
 from ..tensors.arrays import is_finite
 from ..tensors.dtypes import is_float
 from ..tensors.lazy import LazyTensor, Weights
 from ..tensors.threads import blocks, in_shares
 from .arguments import add_inputs
-from .printing import progress, say
+from .printing import say
+from .several import Several
 
-EXAMPLES = ("verify model.pt",)
+EXAMPLES = ("verify model.pt", "verify checkpoints")
 
 
 def add_arguments(parser: argparse.ArgumentParser, name: str) -> None:
-    add_inputs(parser, options=())
+    add_inputs(parser, "+", ())
 
 
 def tensors_of(checkpoint: Checkpoint) -> Weights:
@@ -92,10 +95,24 @@ def verify(checkpoint: Checkpoint, advance: Advance) -> list[str]:
     ]
 
 
-def run(arguments: argparse.Namespace, job: Job) -> int:
-    check_keys(job.options, [checkpoint := read_checkpoint(arguments.checkpoints[0])])
+def _verified(path: str, job: Job) -> list[str]:
+    check_keys(job.options, [checkpoint := read_checkpoint(path)])
     checkpoint = with_changes(checkpoint, job.options, job.options.pairs("set"))
-    with progress(sum(tensor.nbytes for tensor in tensors_of(checkpoint).values())) as advance:
-        checked = verify(checkpoint, advance)
-    say("\n  ".join(map(printable, [f"{checkpoint.path} is sound", *checked])))
-    return 0
+    with Progress(
+        f"verifying {os.path.basename(path)}", sum(tensor.nbytes for tensor in tensors_of(checkpoint).values())
+    ) as progress:
+        return [checkpoint.path, *verify(checkpoint, progress.update)]
+
+
+def run(arguments: argparse.Namespace, job: Job) -> int:
+    if not (several := Several(arguments.checkpoints)).paths[1:]:
+        path, *checked = _verified(arguments.checkpoints[0], job)
+        say("\n  ".join(map(printable, [f"{path} is sound", *checked])))
+        return 0
+    for path, found in several.each(functools.partial(_verified, job=job)):
+        if isinstance(found, UpgradeError):
+            elsewhere = f"{found.path}: " if found.path not in (None, "", path) else ""
+            say(printable(f"{path} is REFUSED: {elsewhere}{' '.join(found.problems)}"))
+        else:
+            say(printable(f"{path} is sound: {'; '.join(found[1:])}"))
+    return several.status()

@@ -39,6 +39,7 @@ from .installed import (
     tasks_ignore_unknown_keys,
     unregistered,
 )
+from .remote import note_links
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Opened(os.PathLike):
 @one_at_a_time()
 def for_fairseq(content: dict[str, Any], overrides: Mapping[str, Any] | None, path: str) -> dict[str, Any]:
     """Return stored values as real objects. A stored value that the caller overrides never reaches fairseq."""
+    note_links(content, overrides)
     content = with_harmless_paths(content)
     stored = read_settings(content)
     content = with_settings(content, {key: None for key in overrides or () if not is_safe(key, stored.get(key))})

@@ -14,7 +14,6 @@ from .compat.versions import warn_if_untested
 
 
 @one_at_a_time()
-@functools.lru_cache(maxsize=None)
 def install() -> None:
     """Make fairseq load checkpoints through this package. All or nothing, and safe to repeat."""
     watch()
@@ -24,11 +23,17 @@ def install() -> None:
         absent = importlib.util.find_spec("fairseq") is None
         fix = install_hint(*EXTRAS["train"]) if absent else "`fairseq-ckpt-upgrade doctor` names the fix."
         raise UpgradeError(f"The plugin needs fairseq ({type(error).__name__}: {error}). {fix}") from error
+    _patch_fairseq()
+
+
+@functools.lru_cache(maxsize=None)
+def _patch_fairseq() -> None:
+    """Under FAIRSEQ_CKPT_UPGRADE=1, the import of fairseq has called this already."""
     try:
-        from . import decoding, nested, options, pretrained, resuming, saving, training
+        from . import decoding, nested, options, pretrained, remote, resuming, saving, training
         from .compat import cpu, fairscale_fixes, fairseq_fixes
     except ImportError as error:
         raise UpgradeError(f"can't patch this fairseq: {error}. {OTHER_VERSION}") from error
     parts = (fairseq_fixes, cpu, fairscale_fixes, options, training, resuming, saving, decoding, pretrained, nested)
-    apply_patches(patch for part in parts for patch in part.PATCHES)
+    apply_patches(patch for part in (*parts, remote) for patch in part.PATCHES)
     warn_if_untested()

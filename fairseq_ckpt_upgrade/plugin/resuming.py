@@ -12,6 +12,7 @@ from fairseq.trainer import Trainer
 from ..engine.live.transfer import Transfer
 from ..errors import UpgradeError
 from ..formats.fairseq_file.shards import Disk, ranks_among, set_name, shard_path
+from ..sources.links import is_link
 from ..sources.location import exists
 from ..sources.opening import read_checkpoint
 from .compat.patching import Overlay, Patch, wrap
@@ -69,7 +70,7 @@ def _last_save(cfg: Any, disk: Disk, sharded: bool) -> tuple[str | None, list[st
 
 def _named(flag: str, path: str, suffix: str, disk: Disk, sharded: bool) -> tuple[str, list[str]]:
     stem, extension = os.path.splitext(path)
-    for name in map(local_path, dict.fromkeys([stem + suffix + extension, path])):
+    for name in map(local_path, dict.fromkeys([path if is_link(path) else stem + suffix + extension, path])):
         if len(forms := _forms(name, disk.names_in(os.path.dirname(name)), sharded)) > 1:
             best, errors = _newest(forms, disk)
             if errors or best is None:

@@ -14,14 +14,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import UpgradeError, printable
-from ..storage.atomic import Destination, sync
+from ..storage.atomic import Advance, Destination, sync
 from ..storage.checksums import Stretches
 from ..storage.inputs import AGAIN, CUT, InputFile, Region, blaming
+from ..storage.progress import Progress
 from ..tensors.lazy import CHUNK_BYTES
 from .archive_members import Member, is_archive, members_of
 
 CACHE_VARIABLE = "FAIRSEQ_CKPT_UPGRADE_CACHE"
-_ELSEWHERE = f"Free some space, or set {CACHE_VARIABLE} to another folder."
+ELSEWHERE = f"Free some space, or set {CACHE_VARIABLE} to another folder."
 _FILES, _LIST, _SOURCE, _LOCK = "files", "list-1.json", "source-1.json", "lock"
 _BLOCK_BYTES = 4096
 _LATEST_TIME = 1 << 33
@@ -53,7 +54,7 @@ def split_at_archive(path: str) -> tuple[str, str] | None:
     return (outer, inner) if is_archive(outer) else None
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode(errors="replace")).hexdigest()[:12]
 
 
@@ -72,12 +73,12 @@ def _reading(path: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _caching(path: str) -> Iterator[None]:
+def caching(path: str, done: str = "extracted") -> Iterator[None]:
     try:
         yield
     except OSError as error:
         cause = error.strerror or error
-        raise UpgradeError(f"can't be extracted into {cache_folder()}: {cause}. {_ELSEWHERE}", path=path) from error
+        raise UpgradeError(f"can't be {done} into {cache_folder()}: {cause}. {ELSEWHERE}", path=path) from error
 
 
 def _state(path: Path) -> list[int]:
@@ -114,19 +115,19 @@ def _fitting(members: Iterator[Member], free: int) -> list[Member]:
         if needed > free:
             raise UpgradeError(
                 f"it would not fit on the disk: it holds at least {needed:,} bytes, and {cache_folder()} has "
-                f"{free:,} free. Nothing was extracted. {_ELSEWHERE}"
+                f"{free:,} free. Nothing was extracted. {ELSEWHERE}"
             )
         listed.append(member)
     return listed
 
 
-def _write(member: Member, to: Path, path: str) -> None:
+def _write(member: Member, to: Path, path: str, advance: Advance) -> None:
     info, open_member = member
-    with _caching(path):
+    with caching(path):
         with open(to, "xb") as output, _reading(path), open_member() as stream:
             while data := stream.read(CHUNK_BYTES):
-                with _caching(path):
-                    output.write(data)
+                with caching(path):
+                    advance(output.write(data))
         os.utime(to, (min(max(info.mtime, 0), _LATEST_TIME),) * 2)
         sync(to)
 
@@ -153,16 +154,17 @@ def _extract(path: str, staging: Path) -> None:
     """Links are made last, and none inside another, so that nothing is ever written through one."""
     top, source = staging / _FILES, {"changed": os.stat(path).st_ctime_ns, "checksum": _checksum(path)}
     top.mkdir()
-    with _reading(path), members_of(path) as members:
+    with _reading(path), members_of(path) as members, Progress(f"extracting {os.path.basename(path)}") as progress:
         placed = [(_place_of(each[0], top), each) for each in _fitting(members, shutil.disk_usage(staging).free)]
+        progress.total = sum(info.size for _, (info, _) in placed)
         files = {place: member for place, member in placed if not member[0].isdir()}
         if inner := next((place for place in files if place == top or files.keys() & place.parents), None):
             raise _misplaced(files[inner][0].name, "leads through a link or a file")
         for place, (info, open_member) in sorted(files.items(), key=lambda item: not item[1][0].isreg()):
-            with _caching(path):
+            with caching(path):
                 place.parent.mkdir(parents=True, exist_ok=True)
                 if info.isreg():
-                    _write((info, open_member), place, path)
+                    _write((info, open_member), place, path, progress.update)
                 else:
                     place.symlink_to(
                         info.linkname if info.issym() else os.path.relpath(top / info.linkname, place.parent)
@@ -176,14 +178,16 @@ def _extract(path: str, staging: Path) -> None:
 
 def _version(path: str) -> str:
     with blaming(path):
-        return _digest((os.stat(path).st_mtime_ns, InputFile(path).fingerprint))
+        return digest((os.stat(path).st_mtime_ns, InputFile(path).fingerprint))
 
 
 @contextlib.contextmanager
-def _alone_in(home: Path) -> Iterator[bool]:
-    """Wait for whoever is extracting the same archive. Yield False on a file system without locks."""
+def alone_in(home: Path) -> Iterator[bool]:
+    """Make a folder of the cache, and wait for whoever is filling it. Yield False on a file system without locks."""
     import filelock
 
+    home.mkdir(parents=True, exist_ok=True)
+    home.chmod(0o700)  # the checkpoint may be private
     with contextlib.ExitStack() as held:
         alone = False
         with contextlib.suppress(OSError, NotImplementedError):
@@ -194,20 +198,17 @@ def _alone_in(home: Path) -> Iterator[bool]:
 def extracted(path: str) -> str:
     """The folder that holds the archive's files. Any number of processes may ask at once."""
     real = os.path.realpath(path)
-    home = cache_folder() / f"{os.path.basename(real)[:50]}-{_digest((real, os.getuid()))}"
+    home = cache_folder() / f"{os.path.basename(real)[:50]}-{digest((real, os.getuid()))}"
     entry = home / _version(path)
     if _is_intact(entry, path):
         return str(entry / _FILES)
-    with _caching(path):
-        home.mkdir(parents=True, exist_ok=True)
-        home.chmod(0o700)  # the archive may be private
-        with _alone_in(home) as alone:
-            if not _is_intact(entry, path):
-                # What is left of interrupted runs, and of the archive that had this name before.
-                for old in home.iterdir() if alone else [entry]:
-                    shutil.rmtree(old, ignore_errors=True)
-                logging.getLogger("fairseq_ckpt_upgrade").info("Extracting %s into %s", printable(path), entry)
-                _publish(path, entry)
+    with caching(path), alone_in(home) as alone:
+        if not _is_intact(entry, path):
+            # What is left of interrupted runs, and of the archive that had this name before.
+            for old in home.iterdir() if alone else [entry]:
+                shutil.rmtree(old, ignore_errors=True)
+            logging.getLogger("fairseq_ckpt_upgrade").info("Extracting %s into %s", printable(path), entry)
+            _publish(path, entry)
     return str(entry / _FILES)
 
 

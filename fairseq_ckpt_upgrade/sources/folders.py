@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shlex
@@ -16,13 +17,14 @@ from ..formats.parts.find import PART, is_a_set, kind_of, whole_name
 from ..formats.safetensors_file import INDEX
 from ..formats.torch_file.reader import read_torch_file, starts_as_torch
 from ..formats.transformers.jobs import CONFIG, WEIGHTS
+from ..report import few
 from ..storage.inputs import blaming
 from .archive_members import is_archive
 
 EXTENSIONS = (".pt", ".pth", ".ckpt")
 DICTIONARY_NAME = re.compile(r"(.*_)?dict(ionary)?(\..+)?\.txt")
 _DEEPEST = 6
-_MOST_LISTED = 20
+_MOST_LISTED = 5
 
 
 def _is_one_checkpoint(names: list[str]) -> bool:
@@ -39,7 +41,7 @@ def _starts_as_torch(path: str) -> bool:
         return False
 
 
-def _holds_something_else(path: str) -> bool:
+def holds_something_else(path: str) -> bool:
     """True for features or a vocoder. A damaged file still counts, so that no other is taken in its place."""
     try:
         content = read_torch_file(path).content
@@ -84,15 +86,28 @@ def _distinct(paths: list[str]) -> list[str]:
     return list(found.values())
 
 
-def checkpoints_in(folder: str) -> list[str]:
-    """Return one file of each checkpoint."""
+def _is_a_model(path: str) -> bool:
+    return os.path.isdir(path) or not holds_something_else(path)
+
+
+def _in_order(path: str) -> list[object]:
+    """Sort `checkpoint2` before `checkpoint10`."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", path))]
+
+
+def checkpoints_in(folder: str, quickly: bool = False) -> list[str]:
+    """Return one file of each checkpoint. If `quickly`, files are no longer opened once two have held a model."""
     paths = [path for path in _walk(folder) if os.path.isfile(path) or os.path.isdir(path)]
     found = _distinct([path for path in paths if path.endswith(EXTENSIONS) or os.path.isdir(path)])
     if len(found) > 1:
-        found = [path for path in found if os.path.isdir(path) or not _holds_something_else(path)]
-    return found or [
-        path for path in _distinct(list(filter(_starts_as_torch, paths))) if not _holds_something_else(path)
-    ]
+        models = list(itertools.islice(filter(_is_a_model, found), 2 if quickly else None))
+        found = found if quickly and models[1:] else models
+    found = found or list(filter(_is_a_model, _distinct(list(filter(_starts_as_torch, paths)))))
+    if folder in found and found[1:]:  # the folder's own name would not tell its form from the others
+        names = Disk().names_in(folder)
+        keys = [*indices_among(names), *(name for name in WEIGHTS if name in names)]
+        found = [os.path.join(folder, keys[0]) if path == folder and keys else path for path in found]
+    return sorted(found, key=_in_order)
 
 
 def dictionary_folders(download: str, checkpoint: str) -> tuple[str | None, list[str]]:
@@ -106,9 +121,11 @@ def dictionary_folders(download: str, checkpoint: str) -> tuple[str | None, list
     )
     if not folders or any(map(DICTIONARY_NAME.fullmatch, Disk().names_in(own))):
         return None, []
-    homes = {
-        os.path.normpath(path if os.path.isdir(path) else os.path.dirname(path)) for path in checkpoints_in(download)
-    }
+    homes = {os.path.normpath(own)}
+    for path in checkpoints_in(download, quickly=True):
+        home = os.path.normpath(path if os.path.isdir(path) else os.path.dirname(path))
+        if home not in homes and _is_a_model(path):
+            homes.add(home)
     above_all = all(Path(folders[0]) in Path(home).parents for home in homes)
     return (
         (folders[0], []) if len(folders) == 1 and (above_all or homes <= {os.path.normpath(own)}) else (None, folders)
@@ -121,12 +138,15 @@ def the_only_in(folder: str, named: str) -> str:
         found, names = checkpoints_in(folder), Disk().names_in(folder)
     if len(found) == 1 or (not found and CONFIG in names):
         return found[0] if found else folder
-    keys = [*indices_among(names), *(name for name in WEIGHTS if name in names)]
-    # The folder's own name would not tell its form from the others.
-    found = [os.path.join(folder, keys[0]) if path == folder and keys else path for path in found]
     if not found:
         raise UpgradeError("it holds no checkpoint. Check the path, or download it again.", path=named)
-    inner = [os.path.relpath(path, folder) for path in found]
-    listed = ", ".join(inner[:_MOST_LISTED]) + f" and {len(inner) - _MOST_LISTED} more" * (len(inner) > _MOST_LISTED)
-    example = shlex.quote(os.path.join(named, inner[0]))
-    raise UpgradeError(f"it holds {len(found)} checkpoints: {listed}. Name one of them, as in {example}", path=named)
+    listing = f"`fairseq-ckpt-upgrade inspect {shlex.quote(named)}` describes them all. "
+    raise one_of([os.path.relpath(path, folder) for path in found], named, listing if found[_MOST_LISTED:] else "")
+
+
+def one_of(names: list[str], named: str, advice: str = "") -> UpgradeError:
+    """Return the refusal of a folder, an archive or a repository that holds the checkpoints `names`."""
+    listed, example = few(names, _MOST_LISTED), shlex.quote(os.path.join(named, names[0]))
+    return UpgradeError(
+        f"it holds {len(names)} checkpoints: {listed}. {advice}Name one of them, as in {example}", path=named
+    )

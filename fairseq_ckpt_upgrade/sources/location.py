@@ -8,8 +8,11 @@ from typing import NamedTuple
 from ..errors import UpgradeError
 from ..formats.fairseq_file.shards import Disk, ranks_among
 from ..formats.parts.find import is_a_set, kind_of, members_among
+from ..storage.inputs import blaming
 from .archives import extracted, split_at_archive
-from .folders import the_only_in
+from .downloads import downloaded
+from .folders import checkpoints_in, the_only_in
+from .links import is_link, public, whole
 
 
 class Location(NamedTuple):
@@ -22,12 +25,31 @@ class Location(NamedTuple):
     members: list[str]
 
 
+def fetched(name: str) -> str:
+    """Return the local path of a link, which is downloaded unless the cache has it. Any other name stays as it is."""
+    if not is_link(name):
+        return name
+    if not public(name).startswith("hf:"):
+        return downloaded(whole(name))
+    from .hub import from_hub
+
+    return from_hub(public(name))
+
+
 def unpacked(path: str) -> tuple[str, str | None]:
     """Return where `path` is once the archive that it is, or leads into, is extracted. And that archive."""
-    if (found := split_at_archive(path)) is None:
+    if (found := split_at_archive(path := fetched(path))) is None:
         return path, None
     archive, inner = found
     return os.path.join(extracted(archive), *filter(None, [inner])), archive
+
+
+def checkpoints_at(name: str) -> list[str]:
+    """Return the names of the checkpoints in a folder or an archive that holds several. Otherwise just `name`."""
+    local = unpacked(outer := fetched(name))[0]
+    with blaming(outer):
+        found = checkpoints_in(local, quickly=True) if os.path.isdir(local) else []
+    return [os.path.join(outer, os.path.relpath(path, local)) for path in found] if found[1:] else [name]
 
 
 def exists(path: str, disk: Disk | None = None) -> bool:
@@ -45,7 +67,7 @@ def _parts_called(path: str, disk: Disk) -> list[str]:
 
 
 def locate(path: str, disk: Disk) -> Location:
-    local, archive = unpacked(path)
+    local, archive = unpacked(path := fetched(path))
     members = _parts_called(local, disk)
     if archive and not (members or exists(local)):
         inner = os.path.relpath(path, archive)

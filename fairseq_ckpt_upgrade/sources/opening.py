@@ -20,7 +20,8 @@ from ..formats.transformers.jobs import CONFIG, WEIGHTS
 from ..storage.inputs import blaming
 from .archive_members import is_archive
 from .folders import dictionary_folders
-from .location import locate
+from .foreign import refuse_foreign
+from .location import fetched, locate
 
 _NUMBERED = re.compile(r"(.*)-\d+-of-\d+(\.safetensors|\.bin)", re.DOTALL)
 
@@ -126,6 +127,7 @@ def _read_one(path: str, disk: Disk) -> Checkpoint:
         return read_set(path, disk)
     source = disk.read(path)
     with blaming(path):
+        refuse_foreign(source.content)
         state = todays_state(source.content)
         if not is_shard(path, state):
             return read_single(source, state)
@@ -137,7 +139,7 @@ def read_checkpoint(path: str, disk: Disk | None = None, experts: bool = True) -
 
     A caller that will fill a model takes no `experts`.
     """
-    disk = disk or Disk()
+    path, disk = fetched(path), disk or Disk()
     found, archive, download, members = locate(path, disk)
     named = _read_one(found, disk)
     if not experts and has_experts(named.weights):

@@ -184,8 +184,9 @@ class _Inquiry:
                     raise self._contradiction("from_dict", f"{recorded.word_count} other words")
                 renamed = dataclasses.replace(recorded, words=given.vocabulary.words)
                 return Evidence(renamed, [f"symbols recorded in the file, renamed by {given.label}"], [], given.path)
-            return Evidence(recorded, ["symbols recorded in the file"], dictionary=given.path if given else None)
-        label = "languages: recorded in the file"
+            told = "symbols: the folder's tokenizer" if self.checkpoint.is_imported else "symbols recorded in the file"
+            return Evidence(recorded, [told], dictionary=given.path if given else None)
+        label = f"languages: {'the folder shows them' if self.checkpoint.is_imported else 'recorded in the file'}"
         for words in self._dictionaries:
             if words.vocabulary.word_count == recorded.word_count:
                 whole = dataclasses.replace(recorded, words=words.vocabulary.words)
@@ -353,7 +354,9 @@ class _Inquiry:
         recorded = self.checkpoint.provenance.vocabularies.get(self.side) if self.checkpoint.provenance else None
         intact = self._sealed is None or seal.holds(self._sealed[0], self.weights[self._sealed[1]])
         if recorded is not None and len(recorded) == self.rows and intact:
-            return Evidence(recorded, ["labels recorded in the file"])
+            return Evidence(
+                recorded, ["labels: config.json" if self.checkpoint.is_imported else "labels recorded in the file"]
+            )
         for path, label in self.around.dictionaries():
             if len(labels := read_dictionary(path)[len(SPECIALS) :][: self.rows]) == self.rows:
                 return Evidence(Vocabulary(self.rows, tuple(labels)), [f"labels: {path}, {label}"], dictionary=path)

@@ -87,14 +87,14 @@ def test_several_checkpoints_are_listed_with_how_to_pick(folder, tmp_path):
     torch.save({"features": [torch.ones(2)]}, folder / "features.pt")
     os.symlink("model.pt", folder / "checkpoint_best.pt")
     for source, top in ((packed(folder), "wmt model/"), (folder, "")):
-        message = refusal("inspect", source)
+        message = refusal("diff", source, source)
         assert f"2 checkpoints: {top}checkpoint_best.pt, {top}more/model2.pt." in message
         (example,) = shlex.split(message.partition("as in ")[2])
         assert torch.equal(open_checkpoint(example)[FC1], WEIGHT)
         assert torch.equal(open_checkpoint(f"{source}/{top}more/model2.pt")[FC1], WEIGHT + 1)
     assert "it has no model.pt" in refusal("inspect", tmp_path / "download" / "model.pt")
     (folder / "more" / "model2.pt").write_bytes(b"")
-    assert "2 checkpoints" in refusal("inspect", folder)
+    assert "2 checkpoints" in refusal("diff", folder, folder)
     (tmp_path / "empty").mkdir()
     assert "holds no checkpoint" in refusal("inspect", tmp_path / "empty")
 

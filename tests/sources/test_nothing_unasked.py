@@ -36,7 +36,7 @@ def test_a_folder_with_two_forms_is_refused_and_each_offered_name_opens(form, tm
     tool("export", legacy.model("bart_090"), "-o", folder, "--to", form)
     newer(folder / "model.pt")
     for source in (folder, shutil.make_archive(tmp_path / "both", "tar", folder)):
-        offered = re.search(r"it holds 2 checkpoints: (.*)\. Name one", refusal("inspect", source))[1].split(", ")
+        offered = re.search(r"it holds 2 checkpoints: (.*)\. Name one", refusal("diff", source, source))[1].split(", ")
         found = {name: open_checkpoint(os.path.join(source, name))[FC1] for name in offered}
         assert torch.equal(found.pop("model.pt"), WEIGHT + 1)
         assert torch.equal(*found.values(), training.read(legacy.model("bart_090"))["model"][FC1])

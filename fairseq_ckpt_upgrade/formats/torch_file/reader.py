@@ -16,6 +16,7 @@ from ...tensors.lazy import LazyTensor
 from .rebuild import Unknown, read_pickle
 from .zip_writer import STAMP
 
+LFS_POINTER = b"version https://git-lfs"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _BIG_ENDIAN = "it was written on a big-endian machine, which we don't read."
 _ARCHIVE = "it is compressed, and no whole tar or zip archive. Extract it or, if that fails, download it again."
@@ -50,7 +51,7 @@ def read_torch_file(path: str) -> TorchFile:
 def name_other_file(start: bytes) -> str:
     if not start:
         return f"it is empty. {AGAIN}"
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(LFS_POINTER):
         return "it is a Git LFS pointer, not the checkpoint. Run `git lfs pull`."
     if start.lstrip().startswith(b"<"):
         return "it is an HTML or XML page, probably a failed download. Check the address and download it again."

@@ -1,8 +1,8 @@
 """Start-up hook: what must happen before fairseq reads `--user-dir`.
 
 setup.py installs a copy of this file as a top-level module, which a .pth file imports. It does nothing until
-fairseq, or a package that it needs, is imported. FAIRSEQ_CKPT_UPGRADE_STARTUP=0 turns it off. It imports nothing of
-the package.
+fairseq, or a package that it needs, is imported. FAIRSEQ_CKPT_UPGRADE_STARTUP=0 turns it off. It imports the package
+only for a user who asks for the plugin: by `--user-dir`, or by FAIRSEQ_CKPT_UPGRADE=1.
 """
 
 import os
@@ -13,6 +13,26 @@ if TYPE_CHECKING:
     from typing import Any
 
 _PACKAGE = "fairseq_ckpt_upgrade"
+
+
+def _in_a_user_dir() -> bool:
+    """True while fairseq or our tool imports a `--user-dir`, which may be written for Python 3.8."""
+    import traceback
+
+    importers = ("import_user_module", "import_user_dir")
+    return any(frame.f_code.co_name in importers for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def _restore_collections() -> None:
+    """Python 3.10 removed `collections.Mapping` and its like. Only a `--user-dir` sees them again."""
+    import collections.abc
+
+    def find(name: str) -> "Any":
+        if name in collections.abc.__all__ and _in_a_user_dir():
+            return getattr(collections.abc, name)
+        raise AttributeError(f"module 'collections' has no attribute {name!r}")
+
+    vars(collections).setdefault("__getattr__", find)
 
 
 def _allow_dataclass_defaults() -> None:
@@ -27,7 +47,7 @@ def _allow_dataclass_defaults() -> None:
         default = getattr(cls, name, None)
         kind = type(default.default if isinstance(default, dataclasses.Field) else default)
         theirs = any(base.__module__.partition(".")[0] in ("fairseq", "hydra") for base in cls.__mro__)
-        if not (theirs and dataclasses.is_dataclass(kind) and kind.__hash__ is None):
+        if not (dataclasses.is_dataclass(kind) and kind.__hash__ is None and (theirs or _in_a_user_dir())):
             return original(cls, name, *arguments, **keywords)
         kind.__hash__ = object.__hash__
         try:
@@ -105,6 +125,7 @@ def _then(change: "Any") -> "Any":
 
 # What runs each of these modules, given the function that would.
 _IMPORTERS = {
+    "fairseq": _then(lambda fairseq: __import__(_PACKAGE).install()),
     "fairseq.utils": _then(_resolve_our_name),
     "fairseq.dataclass.initialize": _then(_install_before_launching),
     "fairseq.models.model_utils": _run_unscripted,
@@ -122,12 +143,13 @@ class _Watcher:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name in ("fairseq", "hydra", "omegaconf"):  # pytest's own finder takes hydra before we see it
             _allow_dataclass_defaults()
-        if name not in _IMPORTERS:
+            _restore_collections()
+        if name not in _IMPORTERS or (name == "fairseq" and os.environ.get("FAIRSEQ_CKPT_UPGRADE") != "1"):
             return None
-        from importlib.machinery import PathFinder
-
-        spec: Any = PathFinder.find_spec(name, path)
-        if spec is not None:
+        # An editable install of fairseq has a finder of its own.
+        others = (each for each in sys.meta_path if hasattr(each, "find_spec") and not hasattr(each, _PACKAGE))
+        spec: Any = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        if spec is not None and spec.origin is not None:  # a clone's top folder is an empty package of that name
             execute = spec.loader.exec_module
             spec.loader.exec_module = lambda module: _IMPORTERS[name](execute, module)
         return spec
