@@ -14,8 +14,6 @@ LOST_NORMS = "its EMA lacks {}: without the plugin, fairseq drops a pre-norm mod
 OFTEN_TIED = pattern("*{embed_tokens,output_projection,lm_head}.weight")
 EMBEDDING = pattern("*embed_tokens.weight")
 IN_A_LAYER = pattern("*layers.#.*")
-# Speech synthesis keeps its dropout on while it decodes.
-DRAWS_WHEN_DECODING = pattern("*.prenet.*")
 # What to do where a model's own upgrade method would add or remove these.
 RESTRUCTURED = {
     "{*.,}classification_heads.*": "Leave out --load-checkpoint-heads, and build the head with "

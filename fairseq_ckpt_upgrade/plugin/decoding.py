@@ -6,23 +6,20 @@ import contextlib
 import dataclasses
 import functools
 import os
-import random
 import threading
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Callable
 
-import numpy as np
-import torch
 from fairseq import checkpoint_utils
 
-from ..catalog.conventions import DRAWS_WHEN_DECODING
 from ..catalog.renamed import renamed_settings
 from ..catalog.rules.legacy import Context, keep_final_norm
 from ..checkpoint.settings import read_settings, with_settings
 from ..checkpoint.value import Checkpoint
+from ..engine.live.generator import bookmark
 from ..engine.live.load_into import load_weights
-from ..engine.live.unfilled import Unfilled, ValuesNeeded, is_known_code, is_unseeded
+from ..engine.live.unfilled import Unfilled, ValuesNeeded, is_unseeded
 from ..engine.model.accounting import account
 from ..engine.model.changes import check_keys
 from ..engine.model.repairs import BOTH
@@ -37,8 +34,9 @@ from ..storage.inputs import close_all
 from .building import Opened, build, buildable, for_fairseq
 from .compat.patching import Patch, StandIn, holding, one_at_a_time, wrap
 from .given_state import checkpoint_of_state
-from .installed import Installed, model_class
-from .options import decodes_in_a_pipeline, decoding_options, only_searches, settings_of
+from .installed import Installed
+from .options import decodes_in_a_pipeline, decoding_options, settings_of
+from .quick_start import can_build_unfilled
 from .remote import local_path
 from .training import forget_layers_to_keep
 
@@ -73,11 +71,6 @@ def lenient(options: Options) -> Options:
     return dataclasses.replace(options, allow_new=("*",), allow_unused=("*",))
 
 
-def _is_fairseqs_own(task: Any, cfg: Any) -> bool:
-    kind = model_class(getattr(cfg.model, "arch", None) or cfg.model._name)
-    return all(is_known_code(getattr(each, "__module__", "")) for each in (type(task), kind))
-
-
 def _load(
     opened: Sequence[Callable[[], Checkpoint]], given: Mapping[str, Any], task: Any, options: Options, quickly: bool
 ) -> tuple[Any, ...]:
@@ -85,10 +78,7 @@ def _load(
     modes: list[Unfilled | None] = []
 
     def unfilled(task: Any, cfg: Any) -> Unfilled | None:
-        draws = only_searches() and any(map(DRAWS_WHEN_DECODING.fullmatch, model.weights))
-        modes.append(Unfilled() if quickly and not draws and _is_fairseqs_own(task, cfg) else None)
-        if any(modes) and modes[-1] is None:  # it would draw from a generator that an earlier model has left behind
-            raise ValuesNeeded
+        modes.append(Unfilled() if quickly and can_build_unfilled(task, cfg) else None)
         return modes[-1]
 
     for read in opened:
@@ -105,17 +95,19 @@ def _load(
 def _load_soonest(
     opened: Sequence[Callable[[], Checkpoint]], given: Mapping[str, Any], task: Any, options: Options
 ) -> tuple[Any, ...]:
-    """Load without initialising, if no program can tell. If a skipped value survives, build normally."""
-    quickly = not _inside_a_load.get() and (only_searches() or is_unseeded())
+    """Load without initialising. If a skipped value would survive, restore the generators and build normally.
+
+    Another thread would then draw its numbers twice. So beside one, only a program that never seeded torch tries.
+    """
+    alone = threading.active_count() == 1
+    quickly = not _inside_a_load.get() and (alone or is_unseeded())
     with holding(_inside_a_load, True):
         if quickly:
-            of_torch, of_numpy, of_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
+            restore = bookmark()
             with contextlib.suppress(ValuesNeeded):
                 return _load(opened, given, task, options, quickly=True)
-            if only_searches() or threading.active_count() == 1:  # another thread would draw its numbers twice
-                torch.set_rng_state(of_torch)
-                np.random.set_state(of_numpy)
-                random.setstate(of_python)
+            if alone:
+                restore()
         return _load(opened, given, task, options, quickly=False)
 
 

@@ -30,10 +30,10 @@ def install() -> None:
 def _patch_fairseq() -> None:
     """Under FAIRSEQ_CKPT_UPGRADE=1, the import of fairseq has called this already."""
     try:
-        from . import decoding, nested, options, pretrained, remote, resuming, saving, training
+        from . import decoding, nested, options, pretrained, quick_start, remote, resuming, saving, training
         from .compat import cpu, fairscale_fixes, fairseq_fixes
     except ImportError as error:
         raise UpgradeError(f"can't patch this fairseq: {error}. {OTHER_VERSION}") from error
     parts = (fairseq_fixes, cpu, fairscale_fixes, options, training, resuming, saving, decoding, pretrained, nested)
-    apply_patches(patch for part in (*parts, remote) for patch in part.PATCHES)
+    apply_patches(patch for part in (*parts, quick_start, remote) for patch in part.PATCHES)
     warn_if_untested()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-import traceback
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -35,7 +34,6 @@ from .compat import cpu
 from .compat.patching import Patch, holding, one_at_a_time, wrap
 
 _REFUSED = 2
-_DECODING_COMMANDS = tuple(os.path.join("fairseq_cli", name) for name in ("generate.py", "interactive.py"))
 # The options and flags of the command that was parsed last. Decoding gets no configuration that could carry them.
 _command_options: dict[str, Any] = {}
 _command_flags: dict[str, Any] = {}
@@ -66,15 +64,6 @@ def decoding_options(overrides: Mapping[str, Any] | None) -> Options:
 
 def decodes_in_a_pipeline(overrides: Mapping[str, Any] | None) -> bool:
     return bool({**_command_flags, **(overrides or {})}.get("pipeline_model_parallel"))
-
-
-def only_searches() -> bool:
-    """True inside fairseq's own decoding commands, unless they sample. Nothing there draws from torch's generator."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):  # fairseq-generate calls its `main` past every patch
-        if frame.f_code.co_filename.endswith(_DECODING_COMMANDS) and frame.f_code.co_name in ("main", "_main"):
-            generation = frame.f_locals["cfg"].generation
-            return not (generation.sampling or generation.retain_dropout)
-    return False
 
 
 def _tell(error: UpgradeError) -> None:

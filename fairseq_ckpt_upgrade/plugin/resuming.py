@@ -18,16 +18,15 @@ from ..sources.opening import read_checkpoint
 from .compat.patching import Overlay, Patch, wrap
 from .remote import local_path
 from .saving import is_staged
-from .trainer_target import cluster_of, job_of, left_to_fairseq
+from .trainer_target import LAST, cluster_of, job_of, left_to_fairseq, may_load
 from .training import Choice, ChosenPath
 
-_LAST = "checkpoint_last.pt"
 _RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_meters", "reset_dataloader")
 
 
 def _forms(path: str, names: list[str], sharded_first: bool) -> list[str]:
     """The single file and the shard set of that name, as far as they exist."""
-    single = [path] * (os.path.basename(path) in names)
+    single = [path] if os.path.basename(path) in names else []
     shards = [shard_path(path, rank) for rank in ranks_among(path, names)[:1]]
     return shards + single if sharded_first else single + shards
 
@@ -88,11 +87,11 @@ def choose(cfg: Any, disk: Disk, sharded: bool) -> Choice:
     resets = {key: bool(getattr(cfg, key)) for key in _RESETS}
     suffix = cfg.checkpoint_suffix or ""
     last = os.path.join(cfg.save_dir, f"checkpoint_last{suffix}.pt")
-    if cfg.finetune_from_model and (any(resets.values()) or cfg.restore_file != _LAST):
+    if cfg.finetune_from_model and (any(resets.values()) or cfg.restore_file != LAST):
         raise UpgradeError(
             "--finetune-from-model resets everything itself. Leave out --restore-file and the --reset-* flags."
         )
-    if cfg.restore_file != _LAST:
+    if cfg.restore_file != LAST:
         named, warnings = _named("--restore-file", cfg.restore_file, suffix, disk, sharded)
         choice = Choice(named, **resets, warnings=warnings)
         if exists(last, disk) and os.path.realpath(set_name(choice.path)) != os.path.realpath(last):
@@ -119,18 +118,13 @@ def choose(cfg: Any, disk: Disk, sharded: bool) -> Choice:
     return Choice(last, **resets)  # type: ignore[arg-type]
 
 
-def _has_saves(folder: str) -> bool:
-    return any(name.startswith("checkpoint") for name in Disk().names_in(folder))
-
-
 def _choose_the_file() -> None:
     @wrap(checkpoint_utils, "load_checkpoint", ["cfg", "trainer"], everywhere=True)
     def load_checkpoint(original: Any, cfg: Any, trainer: Any, **keywords: Any) -> Any:
         if not isinstance(trainer, Trainer) or left_to_fairseq(trainer.cfg):
             return original(cfg, trainer, **keywords)
         cluster = job_of(trainer)
-        named = cfg.finetune_from_model or getattr(cfg, "continue_once", None) or cfg.restore_file != _LAST
-        if named or any(cluster.together(lambda: _has_saves(cfg.save_dir))):
+        if may_load(cfg, cluster):
             cluster = cluster_of(trainer)
             disk: Disk = Transfer(cluster)
         else:

@@ -10,7 +10,10 @@ from ..engine.live.cluster import Cluster
 from ..engine.live.load_into import target_of
 from ..engine.live.model import LiveModel
 from ..engine.plan.target import OptimizerTarget, Target
+from ..formats.fairseq_file.shards import Disk
 from .options import settings_of
+
+LAST = "checkpoint_last.pt"
 
 
 def cluster_of(trainer: Any, own_group: bool = True) -> Cluster:
@@ -22,6 +25,17 @@ def cluster_of(trainer: Any, own_group: bool = True) -> Cluster:
 def job_of(trainer: Any) -> Cluster:
     """Return the trainer's ranks over the job's own group. A run that loads nothing needs no other."""
     return cluster_of(trainer, own_group=False)
+
+
+def sees_a_save(cfg: Any, cluster: Cluster) -> bool:
+    return any(cluster.together(lambda: any(name.startswith("checkpoint") for name in Disk().names_in(cfg.save_dir))))
+
+
+def may_load(cfg: Any, cluster: Cluster) -> bool:
+    """True on every rank if the `checkpoint` settings name a file, or any rank sees a save."""
+    if cfg.finetune_from_model or getattr(cfg, "continue_once", None) or cfg.restore_file != LAST:
+        return True
+    return sees_a_save(cfg, cluster)
 
 
 def left_to_fairseq(cfg: Any) -> str | None:

@@ -28,6 +28,7 @@ from ..sources.location import exists
 from . import saving
 from .compat.patching import Patch, wrap
 from .options import training_options
+from .quick_start import UNINITIALISED, initialise
 from .remote import local_path
 from .trainer_target import cluster_of, job_of, left_to_fairseq, training_target
 
@@ -182,7 +183,7 @@ def _restore_progress(trainer: Any, loading: Loading, choice: Choice, overrides:
 
 def _load(trainer: Any, choice: Choice, overrides: Any) -> dict[str, Any]:
     cfg, criterion = trainer.cfg, trainer.get_criterion()
-    loading = Loading(LiveModel(trainer.get_model()), cluster_of(trainer))
+    loading = Loading(LiveModel(trainer.get_model()), cluster_of(trainer), UNINITIALISED.get(trainer.get_model()))
 
     def prepare(checkpoint: Checkpoint) -> tuple[Model, Request]:
         options = training_options(cfg)
@@ -200,6 +201,7 @@ def _load(trainer: Any, choice: Choice, overrides: Any) -> dict[str, Any]:
     if not trainer.is_fsdp:
         trainer.get_model().set_num_updates(loading.result.updates)
     loading.fill_model()
+    UNINITIALISED.pop(trainer.get_model(), None)
     loading.fill(LiveModel(criterion), loading.result.criterion)
     forget_layers_to_keep(cfg.model)
     trainer._optimizer = trainer._lr_scheduler = None  # --fp16 copies the weights when it builds its optimizer
@@ -234,6 +236,7 @@ def _load_through_engine() -> None:
             job.lead(0, lambda: local_path(os.fspath(filename))), reset_optimizer, reset_lr_scheduler, reset_meters
         )
         if not any(job.together(lambda: exists(choice.path))):
+            initialise(self.get_model())
             self._optim_history = []
             logger.info("No existing checkpoint found %s", filename)
             return None

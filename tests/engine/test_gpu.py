@@ -1,4 +1,4 @@
-"""On one GPU, in an NCCL group, against stock fairseq and the old release. `make gpu-check` runs these."""
+"""On GPUs, in NCCL groups, against stock fairseq and the old release. `make gpu-check` runs these."""
 
 import os
 import sys
@@ -10,10 +10,11 @@ from support import deepspeed_op, legacy, resumes, training
 from support.commands import PLUGIN
 from support.legacy import FSDP, LAYOUTS, SHARDED
 from support.resumes import COMMAND, CPU_ADAM, EMA, FP16, NAME, OFFLOAD
-from support.torchrun import on_one_rank
+from support.torchrun import on_new_ranks, on_one_rank
 
 CHECK = os.environ.get("GPU_CHECK")
 DEVICE, BACKEND = ("cpu", "gloo") if CHECK == "rehearsal" else ("cuda", "nccl")
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(
@@ -33,25 +34,43 @@ def _train(words):
     train.Trainer = lambda *arguments: trainers.append(build(*arguments)) or trainers[0]
     sys.argv = ["fairseq-train", *map(str, words)]
     train.logging.basicConfig(format="| %(name)s | %(message)s", level="INFO", stream=sys.stdout, force=True)
-    train.cli_main()
+    try:
+        train.cli_main()
+    except SystemExit as stop:
+        return stop.code
     return next(trainers[0].get_model().parameters()).device.type, dist.get_backend()
 
 
-def test_the_main_job_trains_saves_and_restarts_with_the_losses_of_stock_on_a_cpu(data, tmp_path):
-    words = [*legacy.finetuning(data), "--finetune-from-model", legacy.model(NAME), "--update-freq", 2]
-    words += ["--disable-validation"]
-    plain = [*words, *LAYOUTS["plain"], "--max-update", 6, "--no-save", "--save-dir", tmp_path / "stock"]
-    _, output = on_one_rank(_train, plain, patches="cpu", CUDA_VISIBLE_DEVICES="")
-    expected, losses = training.logged(output, "loss"), []
-    words += [*PLUGIN, *FSDP, "--checkpoint-activations", "--fp16", "--no-reshard-after-forward"]
-    words += ["--fp16-init-scale", 8, "--save-dir", tmp_path]
-    for updates, action in ((3, "rule split-fused-attention"), (6, "resume from")):
-        place, output = on_one_rank(_train, on_device([*words, "--max-update", updates]), patches=None)
-        assert place == (DEVICE, BACKEND)
+def _main_job(data):
+    return [*legacy.finetuning(data), "--finetune-from-model", legacy.model(NAME), "--disable-validation"]
+
+
+@pytest.fixture(scope="module")
+def stocks_losses(data, tmp_path_factory):
+    words = [*_main_job(data), *LAYOUTS["plain"], "--update-freq", 4, "--max-update", 6, "--no-save"]
+    words += ["--save-dir", tmp_path_factory.mktemp("stock")]
+    return list(map(float, training.logged(on_one_rank(_train, words, patches="cpu", **NO_GPU)[1], "loss")))
+
+
+@pytest.mark.parametrize(("first", "then", "saving"), [(1, 1, []), (2, 4, ["--use-sharded-state"])])
+def test_the_main_job_saves_and_restarts_with_stocks_losses(first, then, saving, stocks_losses, data, tmp_path):
+    words = [*_main_job(data), *PLUGIN, *FSDP, "--checkpoint-activations", "--fp16", "--no-reshard-after-forward"]
+    words += [*saving, "--fp16-init-scale", 8, "--save-dir", tmp_path]
+    losses = []
+    for ranks, updates, action in ((first, 3, "rule split-fused-attention"), (then, 6, "resume from")):
+        flags = ["--max-update", updates, "--update-freq", 4 // ranks, "--distributed-world-size", ranks]
+        places, output = on_new_ranks(ranks, _train, on_device([*words, *flags]), patches=None)
+        assert places == [(DEVICE, BACKEND)] * ranks
         assert action in output
+        assert len(list(tmp_path.glob("checkpoint_last*"))) == ranks
         losses += training.logged(output, "loss")
     assert len(losses) == 6
-    assert list(map(float, losses)) == pytest.approx(list(map(float, expected)), abs=0.02)
+    assert list(map(float, losses)) == pytest.approx(stocks_losses, abs=0.02)
+
+
+def test_a_refusal_ends_every_rank(data, tmp_path):
+    words = [*_main_job(data), *PLUGIN, *FSDP, "--decoder-layers", 3, "--distributed-world-size", 2]
+    assert on_new_ranks(2, _train, on_device([*words, "--save-dir", tmp_path]), patches=None)[0] == [2, 2]
 
 
 CASES = {

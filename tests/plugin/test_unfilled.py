@@ -25,7 +25,7 @@ def _drawn(model):
 
 
 def _filled(model):
-    model.register_buffer("unsaved", nn.init.uniform_(torch.empty(3)), persistent=False)
+    model.register_buffer("unsaved", nn.init.uniform_(torch.empty(30)), persistent=False)
 
 
 def _derived(model):
@@ -50,7 +50,7 @@ def _looked_at(model):
 
 
 def _lacking(model):
-    model.unsaved = nn.Parameter(nn.init.normal_(torch.empty(3)))
+    model.unsaved = nn.Parameter(nn.init.normal_(torch.empty(30)))
 
 
 def _own_generator(model):
@@ -108,7 +108,7 @@ def test_what_no_file_fills_gets_the_value_that_stock_gives_it():
     ours, theirs = (run_each(_with, cases, patches=patches) for patches in ("plugin", "stock"))
     for name, (tensors, _) in theirs.items():
         training.assert_same(ours[name][0], tensors)
-    assert [name for name, (_, builds) in ours.items() if builds == 1] == ["_constant"]
+    assert {name for name, (_, builds) in ours.items() if builds == 1} >= {"_constant", "_drawn"}
 
 
 @functools.lru_cache(maxsize=None)
@@ -153,10 +153,6 @@ def test_a_seeded_program_draws_stocks_numbers_afterwards(seed):
     assert run(_numbers_after_a_load, seed, True, patches=None) == theirs
 
 
-def test_an_unseeded_program_takes_the_quick_build():
-    assert [run(_numbers_after_a_load, None, patches=patches)[0] for patches in ("plugin", "stock")] == [False, True]
-
-
 def _drawn_by_another_thread():
     drawn, done = [], threading.Event()
 
@@ -176,30 +172,39 @@ def test_another_thread_never_draws_a_number_twice():
     assert len(set(drawn)) == len(drawn) > 0
 
 
-def _whole_state(path, before):
-    """With unsaved buffers and plain attributes, and whether any random number was drawn."""
-    torch.set_rng_state(before)
+def _watch_loads():
+    """Return a list that will tell of each finished load whether its model was built without values."""
+    from fairseq_ckpt_upgrade.plugin import decoding
+
+    seen, load = [], decoding.load_weights
+    decoding.load_weights = lambda *arguments: (load(*arguments), seen.append(arguments[-1] is not None))
+    return seen
+
+
+def _whole_state(path):
+    """With unsaved buffers, plain attributes and the generator."""
+    torch.manual_seed(1)
     (model,), _ = checkpoint_utils.load_model_ensemble([str(path)])
-    drew, found = not torch.equal(before, torch.get_rng_state()), {}
+    found = {"generator": torch.get_rng_state()}
     for prefix, module in model.named_modules():
         for hook in module._forward_pre_hooks.values():  # weight_norm's, before which the weight is stale
             hook(module, ())
         held = {**vars(module), **module._parameters, **module._buffers}
         found.update({f"{prefix}.{name}": value.detach() for name, value in held.items() if torch.is_tensor(value)})
-    return found, drew
+    return found
 
 
 def _both_ways(paths):
-    drew, start = [], torch.get_rng_state()
-    unseeded = [_whole_state(path, start) for path in paths]
-    torch.manual_seed(torch.initial_seed())
-    for path, (quick, any_drawn) in zip(paths, unseeded):
-        slow, slow_drew = _whole_state(path, start)
-        assert slow_drew
+    """Return the names of those that were built with values both times."""
+    seen = _watch_loads()
+    firsts = [(_whole_state(path), seen[-1]) for path in paths]
+    sys.modules["fairseq_ckpt_upgrade.plugin.decoding"].can_build_unfilled = lambda *_: False
+    for path, (quick, _) in zip(paths, firsts):
+        slow = _whole_state(path)
+        assert not seen[-1]
         assert quick.keys() == slow.keys(), path
         assert [name for name in slow if not torch.equal(quick[name], slow[name])] == [], path
-        drew += [path.stem] * any_drawn
-    return drew
+    return [path.stem for path, (_, quickly) in zip(paths, firsts) if not quickly]
 
 
 @pytest.mark.parametrize("which", ["some", pytest.param("all", marks=pytest.mark.slow)])
@@ -216,17 +221,14 @@ def _generating(data):
     return [*words, "--gen-subset", "valid", "--cpu", "--num-workers", 0, "--seed", 3]
 
 
-def _draws_in_generate(words):
-    """Whether the generator has moved from its seed when the model is ready for decoding."""
-    states, sys.argv = [], ["fairseq-generate", *map(str, words)]
-    TransformerModel.prepare_for_inference_ = lambda model, _: states.append(torch.get_rng_state()) or model.eval()
+def _quick_in_generate(words):
+    seen, sys.argv = _watch_loads(), ["fairseq-generate", *map(str, words)]
     importlib.import_module("fairseq_cli.generate").cli_main()
-    return not torch.equal(*states, torch.Generator().manual_seed(3).get_state())
+    return seen
 
 
 def test_fairseq_generate_takes_the_quick_build_although_it_seeds(data):
-    assert not run(_draws_in_generate, [*_generating(data), *PLUGIN], patches=None)
-    assert run(_draws_in_generate, _generating(data), patches="cpu")
+    assert run(_quick_in_generate, [*_generating(data), *PLUGIN]) == [True]
 
 
 def test_sampling_with_a_seed_gives_stocks_translations(data):

@@ -24,7 +24,7 @@ from .loading import Loading
 from .model import LiveModel
 from .optimizer import as_read_by, restore
 from .slots import Slot, is_distributed
-from .unfilled import Unfilled
+from .unfilled import Unfilled, ValuesNeeded, weight_norms
 
 
 def target_of(model: LiveModel, settings: dict[str, Any], task: Any = None) -> Target:
@@ -42,13 +42,19 @@ def load_weights(
     unfilled: Unfilled | None = None,
 ) -> Report:
     """Fill the model in this process alone. `unfilled` is what the model was built under, if anything."""
-    loading = Loading(LiveModel(model), Cluster(alone=True))
+    loading = Loading(LiveModel(model), Cluster(alone=True), _needs_values if unfilled else None)
+    if unfilled:
+        unfilled.check(loading.model)
     loading.plan(source.checkpoint, lambda _: (source, Request(action, target_of(loading.model, settings, task))))
-    if unfilled is None:
-        loading.fill_model()
-    else:
-        unfilled.fill(loading)
+    loading.fill_model()
+    for module, hook in weight_norms(loading.model) if unfilled else ():
+        delattr(module, hook.name)
+        hook(module, ())
     return loading.finish()
+
+
+def _needs_values() -> None:
+    raise ValuesNeeded
 
 
 def _cluster_of(model: LiveModel) -> Cluster:

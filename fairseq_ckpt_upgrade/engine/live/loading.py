@@ -24,12 +24,13 @@ from ...tensors.torch_bridge import from_torch
 from ..model.model import Model
 from ..plan.make import make_plan
 from ..plan.request import Request
+from ..plan.target import Initial
 from . import meta
 from .cluster import Cluster
 from .model import LiveModel
 from .model_methods import Edit, MethodRunner, apply_edits
 from .slots import Copy, is_distributed, memory_of
-from .transfer import Transfer
+from .transfer import Transfer, sources_of
 
 logger = logging.getLogger("fairseq_ckpt_upgrade")
 
@@ -67,12 +68,22 @@ class Loading:
     result: Checkpoint
     report: Report
 
-    def __init__(self, model: LiveModel, cluster: Cluster) -> None:
-        self.model, self.cluster = model, cluster
+    def __init__(self, model: LiveModel, cluster: Cluster, initialise: Callable[[], None] | None = None) -> None:
+        """`initialise` gives its random values to a model that was built without. All ranks call it at once."""
+        self.model, self.cluster, self._initialise = model, cluster, initialise
         self.transfer = Transfer(cluster)
-        # Whether the plan has read any of the model's own values.
-        self.read_initial = False
-        cluster.services["initial"] = self._own_part
+        cluster.services.update(initial=self._own_part, initialise=initialise or bool)
+
+    def _need_own_values(self) -> None:
+        if self._initialise:
+            self.cluster.ask_all("initialise")
+            self._initialise = None
+
+    def _leaves_own_values(self, result: Checkpoint) -> bool:
+        """True if an initial value would outlive the load. A module may copy them for an attachment."""
+        own = (name for name in self.model.tensors if name not in self.model.ties and not is_bookkeeping(name))
+        kept = (each for tensor in result.weights.values() for each in sources_of(tensor) if isinstance(each, Initial))
+        return bool(result.attachments or set(own) - {*result.weights} or any(not is_bookkeeping(s.name) for s in kept))
 
     def _own_part(self, name: str) -> tuple[Any, torch.Tensor] | None:
         for slot in self.model.slots.values():
@@ -85,7 +96,8 @@ class Loading:
         return None
 
     def _initial(self, name: str) -> LazyTensor:
-        self.read_initial |= not is_bookkeeping(name)
+        if not is_bookkeeping(name):
+            self._need_own_values()
         if name in meta.names_on_meta(self.model):
             return meta.initial_values(self.model, [name])[name]
         spec = self.model.tensors[name]
@@ -111,6 +123,8 @@ class Loading:
             weights = with_duplicates(weights, list(request.target.tensors), stale)
             ema = {key: with_duplicates(values, list(weights), {}) for key, values in plan.result.ema.items()}
             result = dataclasses.replace(plan.result.with_record(vocabularies={}, foreign={}), weights=weights, ema=ema)
+            if self._initialise and self._leaves_own_values(result):
+                self._need_own_values()
             portable = _with_tensors(result, self.transfer.portable)
             return _Shared(portable, plan.report, model.options, runner.edits, self.transfer.owners)
 

@@ -107,7 +107,7 @@ class MethodRunner:
             for hook in self.model.modules[path]._load_state_dict_pre_hooks.values():
                 function = getattr(hook, "hook", hook)
                 if ".distributed." not in (getattr(function, "__module__", None) or ""):
-                    function(*[module] * getattr(hook, "with_module", False), *arguments)
+                    function(*([module] if getattr(hook, "with_module", False) else []), *arguments)
         return state_dict
 
     @staticmethod

@@ -55,11 +55,11 @@ def _identity(tensor: LazyTensor) -> tuple[Any, ...]:
     return tensor.dtype, *((of(source), offset, length) for source, offset, length in tensor.runs)
 
 
-def _sources(tensor: LazyTensor) -> Iterator[Source]:
+def sources_of(tensor: LazyTensor) -> Iterator[Source]:
     for source in dict.fromkeys(run.source for run in tensor.runs):
         yield source
         for base in source.inputs():
-            yield from _sources(base)
+            yield from sources_of(base)
 
 
 class Transfer(Disk):
@@ -144,7 +144,7 @@ class Transfer(Disk):
 
     def _needs_others(self, tensor: LazyTensor) -> bool:
         needs = False
-        for source in _sources(tensor):
+        for source in sources_of(tensor):
             if isinstance(source, Region):
                 self._reach(source.file)
                 needs |= source.file.relay is not None
@@ -192,7 +192,7 @@ class Transfer(Disk):
         for rank, keys in enumerate(self.cluster.together(read_own)):
             for key in keys:
                 wanting.setdefault(key, []).append(rank)
-                turns.setdefault(wanting[key][0], []).extend([key] * (wanting[key][0] == rank))
+                turns.setdefault(wanting[key][0], []).extend([key] if wanting[key][0] == rank else [])
         for rank, keys in turns.items():
             self.cluster.lead(rank, functools.partial(fetch, keys))
 
