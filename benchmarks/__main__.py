@@ -13,10 +13,10 @@ from . import in_fairseq, inputs, offline
 from .measuring import CACHES, Rounds
 from .workshop import Workshop
 
-_OFFLINE = ("upgrade", "reading", "shards", "torchrun", "memory", "scripts", "parts", "experts", "average")
+_OFFLINE = "upgrade tmpfs reading listing shards torchrun memory scripts parts experts average"
 SECTIONS = {
-    **{name: getattr(in_fairseq, name) for name in ("decoding", "fsdp", "start")},
-    **{name: getattr(offline, name) for name in _OFFLINE},
+    **{name: getattr(in_fairseq, name) for name in ("launch", "decoding", "fsdp", "start")},
+    **{name: getattr(offline, name) for name in _OFFLINE.split()},
 }
 
 
@@ -24,7 +24,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, required=True, help="for 30 GB of inputs and outputs")
     parser.add_argument("--repeats", type=int, default=3, help="the fewest runs of a job")
-    parser.add_argument("--most", type=int, default=15, help="the most runs of a job whose ratio is still unsteady")
+    parser.add_argument("--most", type=int, default=3, help="the most runs of a job whose ratio is still unsteady")
     parser.add_argument("--cache", choices=CACHES, default="warm", help="whether the inputs were just read")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     given = parser.parse_args()

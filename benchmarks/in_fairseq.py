@@ -27,6 +27,41 @@ def decoding(shop: Workshop) -> None:
     shop.rounds.compare("`load_model_ensemble_and_task`", jobs, list(files.values()))
 
 
+def launch(shop: Workshop) -> None:
+    """Stock loads upgraded copies. A full-size one under FSDP would take it over 24 GiB, so it loads none there."""
+    peaks: list[float] = []
+
+    def measure(command: Sequence[object]) -> Outcome:
+        outcome = _as_printed(command)
+        peaks.extend([float(outcome.printed)] if "ours" in command else [])
+        return outcome
+
+    def job(loader: str, size: str, *flags: object, ranks: int = 2, peer: str = "") -> Job:
+        python = ["torchrun", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else [sys.executable]
+        words = [*inputs.flags(size, shop.folder), "--save-dir", shop.rounds.output, "--distributed-world-size", ranks]
+        sums = shop.folder / f"{size}.json" if flags else "none"
+        command = [*python, "-m", "benchmarks.one_launch", loader, sums, *words, *flags]
+        return Job(command, [peer] if peer else [], measure=measure)
+
+    old, new, small = shop.file("full"), shop.folder / "full.upgraded.pt", "seventh_with_adam"
+    last, plain = shop.folder / "requeued" / "checkpoint_last.pt", ["--ddp-backend", "no_c10d"]
+    for size, output in (("full", new), (small, last)):
+        command = [*inputs.flags(size, shop.folder), *(plain if size == "full" else [])]
+        run([*OURS, "upgrade", shop.file(size), "-o", output, "--force", "--", *command])
+    start, again = "--finetune-from-model", ["--save-dir", last.parent]
+    jobs = {
+        "stock, FSDP, no file": job("stock", "full"),
+        "ours, FSDP": job("ours", "full", start, old, peer="stock, FSDP, no file"),
+        "stock, requeued": job("stock", small, *again),
+        "ours, requeued": job("ours", small, *again, peer="stock, requeued"),
+        "stock, no_c10d": job("stock", "full", *plain, start, new, ranks=1),
+        "ours, no_c10d": job("ours", "full", *plain, start, old, ranks=1, peer="stock, no_c10d"),
+    }
+    shop.rounds.compare("From fairseq's import to a loaded model", jobs, [old, new, last])
+    print(f"\nNone of our ranks peaked above {max(peaks):.2f} times the memory that it kept.")
+    new.unlink()
+
+
 def fsdp(shop: Workshop) -> None:
     reads = []
 

@@ -23,7 +23,10 @@ SIZES = {
     "full": Size(1024, 250027),
     "gigabyte": Size(640, 250027),
     "with_adam": Size(512, 170027),
+    "big": Size(1024, 32027, 6),
+    "base": Size(512, 32027, 6),
     "seventh": Size(384, 100027),
+    "seventh_with_adam": Size(384, 100027),
     "tenth": Size(192, 250027),
 }
 
@@ -47,7 +50,7 @@ def flags(name: str, folder: Path) -> list[str]:
     ]
 
 
-def _content(size: Size, with_adam: bool) -> dict[str, Any]:
+def content_of(size: Size, with_adam: bool) -> dict[str, Any]:
     import torch
 
     content = torch.load(TINY / "model.pt", weights_only=False)
@@ -103,7 +106,7 @@ def write(name: str, folder: Path) -> None:
     import torch
 
     torch.manual_seed(0)
-    content = _content(SIZES[name], name == "with_adam")
+    content = content_of(SIZES[name], name.endswith("with_adam"))
     (folder / name).mkdir(exist_ok=True)
     (folder / name / "dict.txt").write_text("".join(f"w{n} 1\n" for n in range(SIZES[name].rows - 30)))
     (folder / f"{name}.json").write_text(json.dumps(_total(content["model"])))

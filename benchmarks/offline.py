@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import shutil
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Callable
 
 from tabulate import tabulate
 
-from .measuring import Job, run
+from .measuring import Job, Outcome, run
 from .workshop import OURS, PEER, Workshop, gigabytes
 
 _IN_PARTS = [sys.executable, "-m", "benchmarks.in_parts"]
@@ -44,6 +46,17 @@ def upgrade(shop: Workshop) -> None:
         "upgrade --dtype float16": ours("upgrade", new, "--dtype", "float16", peer="read all, write half"),
     }
     shop.rounds.compare(f"Full-size mBART, {gigabytes([old])}", jobs, [old, new])
+
+
+def tmpfs(shop: Workshop) -> None:
+    """With the output in memory, so that no disk hides our own work."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        shop = Workshop(shop.folder, dataclasses.replace(shop.rounds, output=Path(folder, "out")))
+        source = shop.file("full", zipped=True)
+        jobs = {_COPY: shop.copy(source)}
+        for words in ("upgrade", "export --to safetensors", "export --to transformers"):
+            jobs[words] = Job([*OURS, *words.split(), source, "-o", shop.to], [_COPY], shop.check("full"))
+        shop.rounds.compare(f"Full-size mBART, {gigabytes([source])}, to tmpfs", jobs, [source])
 
 
 def reading(shop: Workshop) -> None:
@@ -147,6 +160,31 @@ def average(shop: Workshop) -> None:
     shop.rounds.compare(f"Five files of {gigabytes(files[:1])}", jobs, files)
     for file in files:
         file.unlink()
+
+
+def listing(shop: Workshop) -> None:
+    """A run's folder, with holes in place of the values. The peer reads one save again and again, from memory."""
+
+    def lists(count: int) -> Callable[[str], None]:
+        def check(printed: str) -> None:
+            updates = [line.split()[5] for line in printed.splitlines()[2:]]
+            assert updates == [str(1000 * n) for n in range(1, count + 1)], printed
+
+        return check
+
+    def tenfold(command: Sequence[object]) -> Outcome:
+        outcome = run(command)
+        return outcome._replace(seconds=10 * float(outcome.printed))
+
+    jobs, firsts = {}, []
+    for size, count in (("big", 200), ("base", 200), ("base", 20)):
+        if not ((folder := shop.folder / f"{size}{count}") / f"checkpoint{count}.pt").exists():
+            run([sys.executable, "-m", "benchmarks.saves", folder, size, count])
+        firsts.append(first := folder / "checkpoint1.pt")
+        peers = [f"10 × torch.load of 20, {gigabytes([first])}"] if count == 200 else []
+        jobs.update({name: Job([*PEER, "load", *[first] * 20], measure=tenfold) for name in peers})
+        jobs[f"inspect of {count}, {gigabytes([first])}"] = Job([*OURS, "inspect", folder], peers, lists(count))
+    shop.rounds.compare("Saves with Adam state", jobs, firsts[:2])
 
 
 def memory(shop: Workshop) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +54,11 @@ def dcp(source: str, output: str) -> None:
     torch_save_to_dcp(source, output)
 
 
-def load(source: str) -> None:
-    read(source)
+def load(*sources: str) -> None:
+    start = time.perf_counter()
+    for source in sources:
+        read(source)
+    print(time.perf_counter() - start)
 
 
 def check_model(source: str, found: dict[str, torch.Tensor]) -> None:

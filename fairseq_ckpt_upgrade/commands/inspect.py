@@ -134,7 +134,7 @@ def _row(path: str, found: dict[str, Any] | UpgradeError) -> list[object]:
 def _list(several: Several, describe: Describer, as_json: bool) -> int:
     rows = []
     with Progress("inspecting", len(several.paths), "file", shown=not as_json) as progress:
-        for path, found in several.each(describe):
+        for path, found in several.each(describe, in_parallel=True):
             progress.update()
             if not as_json:
                 rows.append(_row(path, found))

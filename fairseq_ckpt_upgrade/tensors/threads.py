@@ -17,7 +17,8 @@ T = TypeVar("T")
 # Small enough to stay in the processor's cache between the read and its use.
 BLOCK_BYTES = 1 << 20
 _LEAST_SHARE_BYTES = 1 << 20
-_THREADS = min(4, os.cpu_count() or 1)
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_THREADS = min(4, CORES)
 # Blocks that are not in use. Fresh memory costs more than a read into it.
 _spare: queue.SimpleQueue[bytearray] = queue.SimpleQueue()
 

@@ -11,7 +11,7 @@ from ...tensors.dtypes import DTYPES
 from ...tensors.lazy import LazyTensor
 
 _STORAGE_DTYPES = {dtype.storage: name for name, dtype in DTYPES.items()}
-_LINE_BYTES = 1024
+_LINE_BYTES, (_STOP,) = 1024, pickle.STOP
 
 # Given a storage's key, dtype and element count, returns it as a flat tensor.
 StorageOpener = Callable[[str, str, int], LazyTensor]
@@ -79,6 +79,7 @@ class _Reader(pickle._Unpickler):
 
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
+    metastack: list[Any]
     pop_mark: Callable[[], list[Any]]
 
     def __init__(self, stream: BinaryIO, open_storage: StorageOpener | None) -> None:
@@ -86,7 +87,16 @@ class _Reader(pickle._Unpickler):
         self._stream, self._open_storage = stream, open_storage
         self._bytes_left, self._reads_left = limits.PICKLE_BYTES, limits.PICKLE_READS
         self._containers_left = limits.PICKLE_CONTAINERS
-        self._file_read, self._file_readline = self._read, self._read_line
+        self.read, self.readline = self._read, self._read_line
+        self.stack, self.metastack, self.proto = [], [], 0
+        self.append = self.stack.append
+
+    def load(self) -> Any:
+        """Python's loop reads through a layer for frames, which we don't need and which takes a third of the time."""
+        read, dispatch = self.read, self.dispatch
+        while (code := read(1)[0]) != _STOP:
+            dispatch[code](self)
+        return self.stack.pop()
 
     def _read(self, count: int) -> bytes:
         self._reads_left -= 1
