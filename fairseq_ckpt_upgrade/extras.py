@@ -28,5 +28,5 @@ def install_hint(*requirements: str) -> str:
     if importlib.util.find_spec("pip") is None:
         return "Run: " + shlex.join(["uv", "pip", "install", "--python", sys.executable, *requirements])
     # Later releases of pip refuse that omegaconf, which fairseq 0.12.2 needs.
-    steps = [["pip<24.1"]] * bool({FAIRSEQ, HYDRA, OMEGACONF} & {*requirements}) + [list(requirements)]
+    steps = [["pip<24.1"], requirements] if {FAIRSEQ, HYDRA, OMEGACONF} & {*requirements} else [requirements]
     return "Run: " + " && ".join(shlex.join([sys.executable, "-m", "pip", "install", *step]) for step in steps)

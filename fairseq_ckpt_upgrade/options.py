@@ -117,8 +117,13 @@ class Options:
         text = self.door.with_value.format(self.flag(name), repr(value) if self.door.in_python else shlex.quote(value))
         return text.replace(" ", "=", 1) if value.startswith("-") and text.startswith("-") else text
 
-    def setting(self, changes: Mapping[str, Any]) -> str:
-        """Return what this user would type to change those stored settings."""
+    def setting(self, changes: Mapping[str, Any], options: Mapping[str, str] | None = None) -> str:
+        """Return what this user would type to change those stored settings, and to give those options with them."""
+        if options and not (changes and self.door in (LOADER, FROM_PRETRAINED)):
+            words = [self.setting(changes)] if changes else []
+            words += [self.spelled(name, value) for name, value in options.items()]
+            return (", " if self.door.in_python else " ").join(words)
+        changes = {**changes, **{f"upgrade_{name}": value for name, value in (options or {}).items()}}
         pairs = [f"{key}={value}" for key, value in changes.items()]
         if self.door is HYDRA_COMMAND:
             return shlex.quote(f"{self.flag('set')}={pairs}")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import fnmatch
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +41,18 @@ def fold(names: Iterable[str], most: int = 6) -> str:
     return few(
         [head if tail is None else head + _ranges(numbers) + tail for (head, tail), numbers in layers.items()], most
     )
+
+
+def globs_for(names: Sequence[str], others: Collection[str]) -> list[str]:
+    """Return few globs that match `names` and none of `others`."""
+    globs: list[str] = []
+    for name in names:
+        if not any(fnmatch.fnmatchcase(name, glob) for glob in globs):
+            parts = name.split(".")
+            starred = ["*" if part.isdigit() else part for part in parts]
+            options = [".".join(form[:n]) + ".*" for n in range(1, len(parts)) for form in (starred, parts)]
+            globs.append(next((g for g in [*options, ".".join(starred)] if not fnmatch.filter(others, g)), name))
+    return globs
 
 
 def _ranges(numbers: list[int]) -> str:

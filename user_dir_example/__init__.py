@@ -1,4 +1,4 @@
-"""A `--user-dir` of your own: import the plugin, then register your models and hooks.
+"""A `--user-dir` of your own: import the plugin, then register your models, families and hooks.
 
     fairseq-train DATA --user-dir user_dir_example --arch mbart_adapter --finetune-from-model model.pt \\
         --upgrade-allow-new '*.adapter.*' ...
@@ -6,4 +6,4 @@
 
 import fairseq_ckpt_upgrade  # noqa: F401  (importing it is what installs the plugin)
 
-from . import adapter, hooks  # noqa: F401
+from . import adapter, bigram, family, hooks  # noqa: F401

@@ -1,4 +1,4 @@
-"""What a model's tensors can't say about themselves. docs/architecture.md shows how to add a family.
+"""What a model's tensors can't say about themselves. docs/forks.md shows how to describe a model.
 
 Names are relative to where the family is found. In a glob `*` is any text, `#` a number, and `{a,b}` either.
 """
@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Callable, NamedTuple
 
-from .sizes import Size
+from .sizes import Layers, Settings, Size
 
 _AS_REGEX = str.maketrans({".": r"\.", "*": ".*", "#": r"\d+", "{": "(?:", "}": ")", ",": "|"})
 
@@ -36,18 +36,18 @@ class Rows(NamedTuple):
 
 
 class Tie(NamedTuple):
-    """`alias` is the parameter `name` under the setting `when` or, if `negated`, without it."""
+    """`alias` is the parameter `name`: always, under the setting `when` or, if `negated`, without it."""
 
     alias: str
     name: str
-    when: str
+    when: str = ""
     implied_by: str = ""
     negated: bool = False
     # Tensors that take the alias's place.
     replaced_by: tuple[str, ...] = ()
 
     def holds(self, settings: Mapping[str, Any]) -> bool:
-        return bool(settings.get(self.when) or settings.get(self.implied_by)) != self.negated
+        return bool(not self.when or settings.get(self.when) or settings.get(self.implied_by)) != self.negated
 
 
 class Split(NamedTuple):
@@ -70,11 +70,44 @@ class Nested(NamedTuple):
     shared: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+class Kinds(NamedTuple):
+    """A model's own settings. Each is names with spaces between, or a mapping from names to their idle values."""
+
+    # Tensors show it; it changes the output; it changes the tokens that the model sees; it changes neither.
+    structural: Collection[str] = ()
+    computing: Collection[str] = ()
+    framing: Collection[str] = ()
+    training: Collection[str] = ()
+    # Files that only give a new model its first values.
+    initialising: Collection[str] = ()
+
+
+class OwnTask(NamedTuple):
+    """A task that reads its dictionaries, and frames tokens, as fairseq's task `like` does."""
+
+    like: str
+    # The file of every side, if it has another name. It may hold a `{setting}`.
+    dictionary: str = ""
+    # The symbols that it adds after all others, or a function that gives them from the stored settings.
+    appends: Sequence[str] | Callable[[Settings], Sequence[str]] = ()
+
+
+class Stock(NamedTuple):
+    """The model of fairseq that computes the same, and as which this one is exported."""
+
+    architecture: str
+    # The tensors that it leaves out: globs, and the `Layers` beyond the number that their setting stores.
+    spare: tuple[str | Layers, ...] = ()
+    # By a setting and a value that only the fork has, fairseq's value.
+    values: Mapping[tuple[str, Any], Any] = {}
+
+
+@dataclass(frozen=True, eq=False)
 class Family:
     name: str
     # A model of it has all of `marks`, and none of `lacks`.
     # The first mark is a plain name, which finds it under any prefix, or empty for the top alone.
+    # Without marks, a model is known by its architecture or task, and has the tensors of another family.
     marks: tuple[str, ...]
     lacks: tuple[str, ...] = ()
     # fairseq's names for it, the plainest first. Without any, it is an addition to another family, such as a head.
@@ -91,3 +124,8 @@ class Family:
     hydra: bool = False
     splits: tuple[Split, ...] = ()
     nested: tuple[Nested, ...] = ()
+    tasks: Mapping[str, OwnTask] = field(default_factory=dict)
+    settings: Kinds = Kinds()  # noqa: RUF009
+    stock: Stock | None = None
+    # The code that builds it, for a refusal to name.
+    home: str = ""

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from .family import pattern
-
 _NAMES = {
     "arch": """
 bart bart_base bart_large bert_base bert_large camembert cmlm_transformer cmlm_transformer_wmt_en_de convtransformer
@@ -36,6 +32,13 @@ transformer_vaswani_wmt_en_fr_big transformer_wmt_en_de transformer_wmt_en_de_bi
 transformer_wmt_en_de_big_pipeline_parallel transformer_wmt_en_de_big_t2t tts_transformer wav2vec wav2vec2
 wav2vec_ctc wav2vec_seq2seq xlm xlm_base xlmr xm_transformer xmod xmod_base xmod_base_13 xmod_base_30 xmod_base_60
 xmod_base_75 xmod_large_prenorm""",
+    "task": """
+audio_finetuning audio_pretraining cross_lingual_lm denoising dummy_lm dummy_masked_lm dummy_mt frm_text_to_speech
+hubert_pretraining language_modeling legacy_masked_lm masked_lm multilingual_denoising multilingual_language_modeling
+multilingual_masked_lm multilingual_translation online_backtranslation semisupervised_translation sentence_prediction
+sentence_prediction_adapters sentence_ranking simul_speech_to_text simul_text_to_text speech_to_speech speech_to_text
+speech_unit_modeling text_to_speech translation translation_from_pretrained_bart translation_from_pretrained_xlm
+translation_lev translation_multi_simple_epoch""",
     "criterion": """
 adaptive_loss composite_loss cross_entropy ctc fastspeech2 hubert label_smoothed_cross_entropy
 label_smoothed_cross_entropy_with_alignment label_smoothed_cross_entropy_with_ctc
@@ -51,7 +54,7 @@ REGISTERED_NAMES = {kind: frozenset(text.split()) for kind, text in _NAMES.items
 ANY_TRAINING = {"criterion": "cross_entropy", "optimizer": None, "lr_scheduler": "fixed"}
 
 _MAIN = "fairseq's main branch"
-_HOMES = {
+HOMES = {
     "data2vec_{audio,text}": "fairseq's examples/data2vec as --user-dir",
     "{data2vec_*,mae,mae_*}": f"{_MAIN}, with its examples/data2vec as --user-dir",
     "{hubert_seq2seq,multires_hubert*,wav2vec_classification,wav2vec2_laser,audio_classification}": _MAIN,
@@ -60,7 +63,3 @@ _HOMES = {
     "linformer_*": "fairseq's examples/linformer/linformer_src as --user-dir",
     "translation_moe": "fairseq's examples/translation_moe/translation_moe_src as --user-dir",
 }
-
-
-def home_of(name: Any) -> str | None:
-    return next((home for glob, home in _HOMES.items() if pattern(glob).fullmatch(str(name))), None)

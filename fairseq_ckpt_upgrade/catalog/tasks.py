@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..checkpoint.symbols import DATA_TAGS, MASK, language_code
+from .families import FAMILIES
 from .families.wav2vec import CLUSTERS
-from .family import LABELS
+from .family import LABELS, OwnTask
 from .renamed import todays_task
 from .sizes import Dimension, Size, Stored, stored
 
@@ -87,6 +88,8 @@ TASKS = {
         sized_by=CLUSTERS,
     ),
 }
+# A task that we don't know, and that has this one's settings and tensor, is taken to size that tensor as it does.
+LIKE_HUBERT = TASKS["hubert_pretraining"]
 
 
 def listed(value: Any) -> list[str]:
@@ -95,8 +98,18 @@ def listed(value: Any) -> list[str]:
     return [str(item) for item in items if str(item).strip()]
 
 
+def described(name: Any) -> OwnTask | None:
+    """Return a fork's or a user's task of that name."""
+    return next((family.tasks[name] for family in reversed(FAMILIES) if str(name) in family.tasks), None)
+
+
 def task_of(settings: Mapping[str, Any]) -> Task | None:
     """As these settings make it. None for a task that we don't know."""
+    if (own := described(settings.get("task"))) and (like := task_of({**settings, "task": own.like})):
+        added = own.appends(settings) if callable(own.appends) else own.appends
+        tail = tuple(dict.fromkeys([*like.tail, *(added.split() if isinstance(added, str) else added)]))
+        files = dict.fromkeys(like.dictionaries or (), own.dictionary) if own.dictionary else like.dictionaries
+        return like._replace(tail=tail, dictionaries=files)
     task = TASKS.get(str(todays_task(settings)))
     if task and task.dictionaries and settings.get("regression_target"):
         return task._replace(dictionaries={side: name for side, name in task.dictionaries.items() if side != LABELS})

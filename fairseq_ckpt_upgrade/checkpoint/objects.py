@@ -9,7 +9,7 @@ from argparse import Namespace
 from dataclasses import dataclass
 from typing import Any, Callable, NamedTuple
 
-from ..errors import UpgradeError
+from ..errors import UpgradeError, import_extra
 from ..tensors.lazy import LazyTensor
 from .symbols import SPECIALS
 
@@ -36,7 +36,11 @@ _HARMLESS = {
     "pathlib.PurePosixPath": "s*",
     "pathlib.PureWindowsPath": "s*",
     "torch.device": "si?",
+    "fairseq.data.encoders.sentencepiece_bpe.SentencepieceBPE": "d",
+    "sentencepiece.SentencePieceProcessor": "b",
 }
+# A fork's task keeps its tokenizer in its state. The one argument of each is the state that pickle gives it.
+RESTORED = tuple(path for path in _HARMLESS if "sentencepiece" in path)
 _TORCH_DTYPE = re.compile(r"torch\.(b?float|u?int|complex)(8|16|32|64|128)|torch\.bool")
 _ARRAY_DTYPE = re.compile(r"[<>|]([biufcSU])(\d{1,9})")
 
@@ -97,6 +101,12 @@ class Constructed:
     def build(self) -> Any:
         module, _, name = self.path.rpartition(".")
         try:
+            if self.path in RESTORED and self.arguments:
+                import_extra("sentencepiece", "sentencepiece")
+                made = getattr(importlib.import_module(module), name)
+                made, (state,) = made.__new__(made), self.arguments
+                vars(made).update(state) if isinstance(state, dict) else made.__setstate__(state)
+                return made
             made = getattr(importlib.import_module(module), name)
             return made if self.arguments is None else made(*self.arguments)
         except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError) as error:

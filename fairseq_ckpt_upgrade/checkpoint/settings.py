@@ -18,11 +18,19 @@ def _fields(group: Any) -> dict[str, Any]:
     return vars(group) if isinstance(group, Namespace) else group if isinstance(group, dict) else {}
 
 
+def _is_flat(cfg: dict[str, Any]) -> bool:
+    """True for a `cfg` that has a model's settings themselves, and no groups, as some forks store it."""
+    return bool(cfg) and cfg.keys().isdisjoint(_FIRST_GROUPS) and not any(map(_fields, cfg.values()))
+
+
 def _groups(envelope: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     if envelope.get("args") is not None:  # as in fairseq, `args` wins over `cfg`
         yield "args", _fields(envelope["args"])
         return
     groups = _fields(envelope.get("cfg"))
+    if _is_flat(groups):
+        yield "args", groups
+        return
     for name in [*_FIRST_GROUPS, *(name for name in groups if name not in _FIRST_GROUPS)]:
         if name != "upgrade":
             yield name, _fields(groups.get(name))
@@ -30,7 +38,8 @@ def _groups(envelope: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def model_and_task(envelope: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that a model or its task can read, as one flat mapping."""
-    groups = {name: _fields(envelope.get("cfg")).get(name) for name in ("model", "task")}
+    cfg = _fields(envelope.get("cfg"))
+    groups = cfg if _is_flat(cfg) else {name: cfg.get(name) for name in ("model", "task")}
     return read_settings({"args": envelope.get("args"), "cfg": groups})
 
 

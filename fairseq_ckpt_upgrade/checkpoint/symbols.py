@@ -78,7 +78,7 @@ class Vocabulary:
     def followed_by(self, languages: tuple[str, ...], tail: tuple[str, ...]) -> Vocabulary:
         """As a task extends this dictionary: a symbol that it has already gets no row."""
         base = Vocabulary(len(self), tuple(map(str, self.symbols))) if languages and self.tail else self
-        new = tuple(symbol for symbol in tail if symbol not in self.tail)
+        new = tuple(symbol for symbol in tail if symbol not in self.tail and symbol not in (self.words or ()))
         return Vocabulary(base.word_count, base.words, base.languages + languages, base.tail + new)
 
     def __len__(self) -> int:

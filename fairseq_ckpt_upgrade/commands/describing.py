@@ -107,7 +107,7 @@ def _of_the_model(source: Checkpoint, job: Job, model_only: bool, incomplete: Se
     stock = [*incomplete, *stock_problems(source, as_stored, rules, job.reader)] or refused
     return {
         "form": source.form,
-        "family": model.structure.name,
+        "family": model.structure.main and model.structure.main.name,
         "stacks": _stacks(model),
         "likely_release": likely_release(source, rules),
         "written_by": source.provenance.written_by if source.provenance and not source.is_imported else None,

@@ -13,6 +13,7 @@ from ..engine.export.conversion import convert
 from ..engine.export.exporters import EXPORTERS, fairseq_folder, folder_output, require
 from ..engine.export.job import Job
 from ..engine.export.new_vocabulary import Revision, rebuilt, require_words
+from ..engine.model.identify import as_described
 from ..engine.model.task_files import write_files
 from ..engine.plan.make import Plan
 from ..engine.running.request import CTRANSLATE2, FAIRSEQ, TRANSFORMERS, Request
@@ -46,7 +47,7 @@ class _Differs(Exception):
 def _check(request: Request, plan: Plan, job: Job, folder: Path) -> None:
     source = plan.model.checkpoint
     with tempfile.TemporaryDirectory(dir=folder.parent) as place:
-        first = running.fairseq_side(source, source.path, dataclasses.replace(job.options, report=None))
+        first = running.fairseq_side(source, source.path, dataclasses.replace(plan.model.options, report=None))
         if job.command:  # it describes another model than the file's settings do
             files = fairseq_folder(dataclasses.replace(plan, report=Report("", "", "")), job, {})
             write_files(files.small, Path(place))
@@ -71,6 +72,7 @@ def run(arguments: argparse.Namespace, job: Job) -> int:
     if request:
         running.require([FAIRSEQ, _LIBRARIES.get(arguments.to, FAIRSEQ)], request)
     model = job.open(arguments.checkpoints[0])
+    model = as_described(model) if exporter.follows else model
     job = dataclasses.replace(job, weights_only=job.weights_only or not exporter.keeps_optimizer)
     revision = Revision.of(job, model.settings)
 

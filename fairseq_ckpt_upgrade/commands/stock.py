@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from ..catalog import tasks
 from ..catalog.family import LABELS
-from ..catalog.registered import REGISTERED_NAMES, home_of
+from ..catalog.forks import home_of
 from ..catalog.rules.index import QUANTIZATION
 from ..checkpoint.symbols import SPECIALS
 from ..checkpoint.value import Checkpoint
@@ -26,8 +26,6 @@ _LACKS = {
     "rename-unequal-attention": "stock does not know the old names of attention projections of unequal widths",
     "keep-final-norm": "stock would silently drop the final layer norm",
 }
-_TASKS = {*tasks.TASKS, "frm_text_to_speech", "multilingual_masked_lm", "online_backtranslation"}
-_TASKS |= {"semisupervised_translation", "simul_speech_to_text", "simul_text_to_text", "speech_unit_modeling"}
 _PLAIN = ("collections OrderedDict", "torch ", "torch._utils ", "__builtin__ set", "_codecs encode")
 
 
@@ -87,9 +85,9 @@ def stock_problems(source: Checkpoint, model: Model, rules: Mapping[str, object]
     if not model.stored:
         yield "it stores no settings to build a model from"
         return
-    for kind, word, known in (("arch", "architecture", REGISTERED_NAMES["arch"]), ("task", "task", _TASKS)):
+    for kind, word in (("arch", "architecture"), ("task", "task")):
         name = model.settings.get(kind)
-        if name and name not in known:
+        if name and not reader.registers(kind, name):
             yield f"its {word} {name} needs {home_of(name) or 'the --user-dir that defines it'}"
     if stale := model.found(Standing.DROPPED, Standing.MOVED, Standing.STOPS, Standing.LACKING):
         yield f"stock has no setting {few([each.place for each in stale], 4)}"

@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace, job: Job) -> int:
     if arguments.name == "reshard" and not (job.world_size or job.model_parallel_size):
         raise UpgradeError("reshard needs --world-size, --model-parallel-size or both.")
     model = job.open(arguments.checkpoints[0])
-    if arguments.name == "upgrade" and model.lacking_pretrained:
-        raise UpgradeError(*model.lacking_pretrained, path=model.checkpoint.path)
+    if arguments.name == "upgrade" and (problems := model.lacking_pretrained or ([] if job.command else model.foreign)):
+        raise UpgradeError(*problems, path=model.checkpoint.path)
     # A resharded set goes back into training, whose command names the data.
     return write(fairseq_output([convert(model, job)], job, alone=arguments.name != "reshard"), arguments, job)

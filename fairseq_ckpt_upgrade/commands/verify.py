@@ -14,10 +14,12 @@ from ..checkpoint.ties import same_values
 from ..checkpoint.value import Checkpoint, OptimizerState, is_bookkeeping
 from ..engine.export.job import Job
 from ..engine.model.changes import check_keys, with_changes
+from ..engine.model.descriptions import check_descriptions
 from ..errors import UpgradeError, printable
 from ..report import few, fold
 from ..sources.opening import read_checkpoint
 from ..storage.atomic import Advance
+from ..storage.inputs import naming
 from ..storage.progress import Progress
 from ..tensors.arrays import is_finite
 from ..tensors.dtypes import is_float
@@ -98,6 +100,8 @@ def verify(checkpoint: Checkpoint, advance: Advance) -> list[str]:
 def _verified(path: str, job: Job) -> list[str]:
     check_keys(job.options, [checkpoint := read_checkpoint(path)])
     checkpoint = with_changes(checkpoint, job.options, job.options.pairs("set"))
+    with naming(checkpoint.path):
+        check_descriptions(checkpoint)
     with Progress(
         f"verifying {os.path.basename(path)}", sum(tensor.nbytes for tensor in tensors_of(checkpoint).values())
     ) as progress:

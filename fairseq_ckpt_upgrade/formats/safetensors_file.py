@@ -104,7 +104,7 @@ def read_tensors(path: str, entry: str) -> tuple[Checkpoint, str | None]:
     return checkpoint, text
 
 
-def _write_file(name: str, weights: Weights, metadata: dict[str, str], folder: Path, advance: Advance) -> None:
+def write_file(name: str, weights: Weights, metadata: dict[str, str], folder: Path, advance: Advance) -> None:
     """The library's own writer needs each tensor whole."""
     if unknown := [key for key, tensor in weights.items() if tensor.dtype not in _CODES or key == _METADATA]:
         raise UpgradeError(f"safetensors has no place for {unknown[0]} ({weights[unknown[0]].dtype}). Use --to dcp.")
@@ -145,7 +145,7 @@ def write_tensors(weights: Weights, checkpoint: Checkpoint) -> tuple[list[Part],
     common = {"format": "pt", f"{RECORD_KEY}_origin": "-".join(origin)}
     first = {**common, RECORD_KEY: json_record.to_text(checkpoint)}
     parts: list[Part] = [
-        functools.partial(_write_file, name, file, common if name != names[0] else first)
+        functools.partial(write_file, name, file, common if name != names[0] else first)
         for name, file in zip(names, files)
     ]
     if len(files) == 1:

@@ -13,18 +13,23 @@ from pathlib import Path
 from typing import Any, Callable
 
 from fairseq import checkpoint_utils, tasks
-from omegaconf.errors import ValidationError
+from omegaconf import OmegaConf
+from omegaconf.errors import ConfigKeyError, ValidationError
 
 from ..catalog.evaluated import is_safe, unsafe_settings, with_harmless_paths
+from ..catalog.forks import fork_of
+from ..catalog.registered import REGISTERED_NAMES
+from ..catalog.tasks import LIKE_HUBERT, task_of
 from ..checkpoint.as_loaded import as_loaded
 from ..checkpoint.joined import Joined
 from ..checkpoint.objects import StoredDictionary
 from ..checkpoint.settings import read_settings, with_settings
 from ..checkpoint.value import Checkpoint
-from ..engine.model.data_files import data_offer, is_gone, stand_ins
+from ..engine.model import as_stock
+from ..engine.model.data_files import data_offer, is_gone, stand_in_files, stand_ins
 from ..engine.model.identify import by_name, identify
-from ..engine.model.model import Model
-from ..engine.model.nested import pretrained_part
+from ..engine.model.model import Model, Standing
+from ..engine.model.nested import nested_in, pretrained_part
 from ..engine.model.repairs import BOTH
 from ..engine.model.task_files import TaskFiles, language_settings, write_files
 from ..errors import UpgradeError
@@ -67,16 +72,33 @@ def for_fairseq(content: dict[str, Any], overrides: Mapping[str, Any] | None, pa
 
 def buildable(checkpoint: Checkpoint, options: Options, overrides: Mapping[str, Any], with_task: bool) -> Model:
     """Return the model, if this fairseq can build it from its settings. Raises where only the user can tell how."""
-    if not checkpoint.settings:
-        problem = "it stores no settings to build a model from. Run `upgrade` with the training command."
-        raise UpgradeError(problem, path=checkpoint.path)
     model = identify(checkpoint, options, Installed(), BOTH if with_task else ("model",), overrides)
-    problems = list(unregistered({**model.settings, **by_name(overrides)}, options, with_task))
-    if (inner := pretrained_part(model.checkpoint)) is not model.checkpoint:
-        problems += unregistered(inner.settings, options, True, "its pretrained model's")
-    if problems := problems or model.obstacles:
+    if not checkpoint.settings:
+        bare = "it stores no settings to build a model from. Run `upgrade` with the training command."
+        raise UpgradeError(*model.foreign or [bare], path=checkpoint.path)
+    settings = {**model.settings, **by_name(overrides)}
+    if not settings.get("arch") and (fork := fork_of(model.structure, settings)):
+        settings["arch"] = fork.architectures[0]
+    inner = pretrained_part(model.checkpoint)
+    of_inner = None if inner is model.checkpoint else unregistered(inner.settings, True, "its pretrained model's")
+    if problem := unregistered(settings, with_task):
+        way = None if of_inner or not model.settings.get("arch") else as_stock.offer(model, with_task=with_task)
+        problems = [f"{problem} {way}" if way else problem]
+    elif model.as_stock and _has_more_than_stock(model, overrides):
+        problems = as_stock.misread(model, with_task)
+    else:
+        problems = []
+    if problems := [*problems, *filter(None, [of_inner])] or model.obstacles:
         raise UpgradeError(*problems, path=checkpoint.path)
     return model
+
+
+def _has_more_than_stock(model: Model, overrides: Mapping[str, Any]) -> bool:
+    """Stock fairseq can rename the model of `args`, or a group's `_name`, and ignores the settings that it lacks."""
+    renamed = "arch" in overrides or "arch" in dict(model.options.pairs("set"))
+    like_stock = not renamed or model.source.trainer_state.get("args")
+    unknown = model.found(Standing.STOPS, Standing.LACKING, *(() if like_stock else [Standing.IGNORED]))
+    return bool(unknown or as_stock.unaccepted_tensors(model))
 
 
 def _known_files(model: Model) -> TaskFiles:
@@ -85,8 +107,32 @@ def _known_files(model: Model) -> TaskFiles:
     for side, names in model.structure.by_side(weights).items():
         with contextlib.suppress(UpgradeError):
             found[side] = model.symbols(side, weights[names[0]].shape[0], weights)
+        if model.has_own_dictionary and not (side in found and found[side].vocabulary.words):
+            fix = model.options.setting(model.read_as, {"from_dict": "FILE"})
+            raise UpgradeError(f"its task's dictionary is not here. Pass {fix}", path=model.checkpoint.path)
     sources = {side: each.dictionary for side, each in found.items() if each.dictionary}
     return TaskFiles(model.checkpoint, model.data, {side: each.vocabulary for side, each in found.items()}, sources)
+
+
+def _temporary(files: Mapping[str, bytes]) -> str:
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
+    write_files(files, Path(folder))
+    return folder
+
+
+def _size_clusters(cfg: Any, model: Model) -> None:
+    """A fork sets up the pretraining task to learn the number of clusters, from dictionaries that may be gone."""
+    outer, inner, key = model.checkpoint, pretrained_part(model.checkpoint), LIKE_HUBERT.folder
+    if inner is outer:
+        needed, task = task_of(outer.settings) is None and not outer.task_state.get("dictionaries"), cfg.task
+    else:
+        held: Any = (nested := nested_in(outer)) and getattr(cfg.model, nested.settings, None)
+        needed = outer.settings.get("arch") not in REGISTERED_NAMES["arch"]
+        task = held.get("task") if OmegaConf.is_config(held) else held
+    if needed and key in inner.settings and (files := stand_in_files(inner)):
+        folder = getattr(task, key) or getattr(cfg.task, "data", None) or ""
+        if not all(os.path.isfile(os.path.join(folder, name)) for name in files):
+            setattr(task, key, _temporary(files))
 
 
 def _with_data(model: Model, overrides: Mapping[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
@@ -98,9 +144,9 @@ def _with_data(model: Model, overrides: Mapping[str, Any]) -> tuple[Checkpoint, 
     changes = dict(data.changes) if data else {}
     # `from_pretrained` names the checkpoint's folder by itself. Any other folder is the caller's choice.
     chosen = "data" in given and os.path.realpath(first_path(given["data"])) != os.path.realpath(checkpoint.folder)
-    if data and data.lacking and not chosen and not (files := _known_files(model)).lacking:
-        atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
-        write_files(files.files, Path(folder))
+    made = data and (model.has_own_dictionary or (data.lacking and not chosen))
+    if made and not (files := _known_files(model)).lacking:
+        folder = _temporary(files.files)
         changes = {key: value for key, value in files.settings_for(folder).items() if key == "data" or key not in given}
     elif (
         data and is_gone(listed := changes.get("lang_dict", model.settings.get("lang_dict"))) and not given.get("langs")
@@ -147,6 +193,10 @@ def _missing_file(model: Model, settings: Mapping[str, Any], error: Exception) -
             f"beside it. Put it beside the checkpoint, or pass its folder: "
             f"{options.setting({stored_folder(settings)[0]: 'PATH'})}.{data_offer(model.checkpoint, data, options)}"
         )
+    if isinstance(error, ConfigKeyError) and error.key in [each.key for each in model.found(Standing.IGNORED)]:
+        return model.refusing(model.found(Standing.IGNORED))[0]  # a fork's class is stricter than fairseq's
+    inner = pretrained_part(model.checkpoint).settings
+    settings = {**inner, **{key: value for key, value in settings.items() if value is not None}}
     gone = (key for key, value in settings.items() if is_gone(value) and "/" in value and first_path(value) in named)
     if key := max(gone, key=lambda key: len(settings[key]), default=None):
         return f"its stored {key} is not here ({settings[key]}). Pass {options.setting({key: 'PATH'})}."
@@ -169,6 +219,7 @@ def build(
     try:
         state = configuration(model, overrides)
         cfg = state["cfg"]
+        _size_clusters(cfg, model)
         if task is None:
             complete_task_settings(cfg)
             task = tasks.setup_task(cfg.task, **({"from_checkpoint": True} if tasks_ignore_unknown_keys() else {}))

@@ -6,16 +6,16 @@ import dataclasses
 import functools
 import inspect
 from argparse import SUPPRESS, ArgumentParser, Namespace
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from fairseq.models import ARCH_MODEL_REGISTRY, MODEL_DATACLASS_REGISTRY, MODEL_REGISTRY
 from fairseq.registry import REGISTRIES
 from fairseq.tasks import TASK_DATACLASS_REGISTRY, TASK_REGISTRY, setup_task
 
-from ..catalog.registered import ANY_TRAINING, home_of
+from ..catalog.forks import home_of
+from ..catalog.registered import ANY_TRAINING
 from ..engine.model.model import Reader
-from ..options import Options
 
 
 def model_class(name: Any) -> Any:
@@ -57,20 +57,22 @@ class Installed(Reader):
         return any(key in own_settings(kind) for kind in kinds)
 
     def registers(self, kind: str, name: str) -> bool:
+        if kind in ("arch", "task"):
+            return name in TASK_REGISTRY if kind == "task" else model_class(name) is not None
         return name in REGISTRIES[kind]["registry"]
 
 
-def unregistered(settings: Mapping[str, Any], options: Options, with_task: bool, whose: str = "its") -> Iterator[str]:
-    """Yield a problem if this fairseq lacks the architecture or the task."""
+def unregistered(settings: Mapping[str, Any], with_task: bool, whose: str = "its") -> str | None:
+    """Return the problem if this fairseq lacks the architecture or the task."""
     arch, task = settings.get("arch"), settings.get("task", "translation")
     if model_class(arch) is None:
-        own = "Pass the --user-dir that defines it, with `import fairseq_ckpt_upgrade` in its __init__.py"
-        other = f", or {options.setting({'arch': 'NAME'})}" if whose == "its" else ""
-        fix = f"It needs {home}" if (home := home_of(arch)) else own + other
-        yield f"{whose} architecture is {arch}, which this fairseq does not have. {fix}."
+        cause, home = f"architecture is {arch}", home_of(arch)
     elif with_task and task not in TASK_REGISTRY:
-        fix = f"It needs {home}" if (home := home_of(task)) else "Pass the --user-dir that defines it"
-        yield f"{whose} task is {task}, which this fairseq does not have. {fix}."
+        cause, home = f"task is {task}", home_of(task)
+    else:
+        return None
+    own = "Pass the --user-dir that defines it, with `import fairseq_ckpt_upgrade` in its __init__.py"
+    return f"{whose} {cause}, which this fairseq does not have. {f'It needs {home}' if home else own}."
 
 
 def complete_task_settings(cfg: Any) -> None:

@@ -96,7 +96,7 @@ def _patch_encoder(module_name: str, class_name: str) -> None:
         if getattr(cfg, IN_ENCODER.settings) is not None or getattr(cfg, "load_ema", False):
             return original(self, cfg, *arguments, **keywords)
         pretrained, has_weights = _pretrained(cfg)
-        if nested_in(pretrained.weights):
+        if nested_in(pretrained):
             raise UpgradeError(
                 f"it is a finetuned model that holds no {IN_ENCODER.settings}. Give {IN_ENCODER.path} the file that "
                 "it was finetuned from.",

@@ -20,7 +20,6 @@ from ..formats.transformers.jobs import CONFIG, WEIGHTS
 from ..storage.inputs import blaming
 from .archive_members import is_archive
 from .folders import dictionary_folders
-from .foreign import refuse_foreign
 from .location import fetched, locate
 
 _NUMBERED = re.compile(r"(.*)-\d+-of-\d+(\.safetensors|\.bin)", re.DOTALL)
@@ -127,7 +126,6 @@ def _read_one(path: str, disk: Disk) -> Checkpoint:
         return read_set(path, disk)
     source = disk.read(path)
     with blaming(path):
-        refuse_foreign(source.content)
         state = todays_state(source.content)
         if not is_shard(path, state):
             return read_single(source, state)

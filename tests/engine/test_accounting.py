@@ -9,6 +9,7 @@ from fairseq import checkpoint_utils
 from fairseq.models import ARCH_MODEL_REGISTRY, MODEL_REGISTRY
 from fairseq.models.transformer_lm import TransformerLanguageModel
 from fairseq.registry import REGISTRIES
+from fairseq.tasks import TASK_REGISTRY
 from support import legacy, made_up, training
 from support.commands import PLUGIN, fairseq, refusal, tool
 from support.legacy import DATA, ZOO
@@ -176,7 +177,7 @@ def test_diff_checks_the_checksums_of_what_it_reads(tmp_path):
 
 def _registered():
     names = {kind: set(REGISTRIES[kind]["registry"]) for kind in ("criterion", "optimizer", "lr_scheduler")}
-    return {"arch": {*ARCH_MODEL_REGISTRY, *MODEL_REGISTRY}, **names}
+    return {"arch": {*ARCH_MODEL_REGISTRY, *MODEL_REGISTRY}, "task": set(TASK_REGISTRY), **names}
 
 
 def test_the_registered_names_are_fairseqs():

@@ -28,7 +28,8 @@ def test_a_lone_pytorch_model_bin_is_named_and_its_fix_works(kind, sizes, tmp_pa
     (tmp_path / "lone").mkdir()
     torch.save(model.state_dict(), lone := tmp_path / "lone" / "pytorch_model.bin")
     for named in (lone, lone.parent):
-        assert "weights of a transformers model" in refusal("inspect", named)
+        assert "transformers' weights without their config.json" in tool("inspect", named)
+        assert "transformers' weights" in refusal("upgrade", named, "-o", tmp_path / "x.pt")
     shutil.copy(tmp_path / "saved" / "config.json", lone.parent)
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(lone.parent)
     assert "(transformers, " in tool("inspect", lone.parent)
@@ -47,9 +48,9 @@ def test_torchaudios_and_s3prls_files_are_named_and_a_bare_fairseq_state_dict_st
         "model_weight": hubert["model"],
     }
     for content, cause in (
-        (audio.state_dict(), "a torchaudio state dict"),
+        (audio.state_dict(), "a state dict of torchaudio"),
         (converted, "s3prl's conversion"),
-        ({"Downstream": {"w": torch.ones(2)}, "Step": 5, "Config": {}, "Args": {}}, "an s3prl run"),
+        ({"Downstream": {"w": torch.ones(2)}, "Step": 5, "Config": {}, "Args": {}}, "s3prl's downstream run"),
     ):
         torch.save(content, tmp_path / "x.pt")
         assert cause in refusal("upgrade", tmp_path / "x.pt", "-o", tmp_path / "y.pt")

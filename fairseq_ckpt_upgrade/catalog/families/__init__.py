@@ -1,5 +1,5 @@
 """One file for each family of models."""
 
-from .index import FAMILIES
+from .index import BUILT_IN, FAMILIES, STOCK
 
-__all__ = ["FAMILIES"]
+__all__ = ["BUILT_IN", "FAMILIES", "STOCK"]

@@ -7,7 +7,8 @@ from ..family import Family, Rows, Split, Tie
 from ..sizes import Dimension, Layers, Size, Stored, Switch, stored
 from .adaptive import BANDS
 
-SOURCE, TARGET = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
+SOURCE = "encoder.embed_tokens.weight"
+TARGET = "decoder.embed_tokens.weight"
 OUTPUT = "decoder.output_projection.weight"
 LM_HEAD = "decoder.output_projection.dense.weight"
 DECODER_MARK = "decoder.layers.0.self_attn.out_proj.weight"

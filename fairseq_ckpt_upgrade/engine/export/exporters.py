@@ -27,15 +27,19 @@ from ...formats.transformers import finding, tokenizer
 from ...formats.transformers.folder import fit, to_transformers
 from ...formats.transformers.index import TABLES
 from ...formats.transformers.jobs import CONFIG, GENERATION, Export
+from ...formats.transformers.mms import ADAPTER_FILE
 from ...report import Report, few
 from ...sources.folders import DICTIONARY_NAME
 from ...storage.atomic import Destination, Part, writing
 from ...storage.inputs import blaming
 from ...tensors.lazy import Weights
 from ...vocabulary.text_files import read_yaml
+from ..model import as_stock
+from ..model.identify import as_described
 from ..model.nested import held_settings, nested_in
 from ..model.task_files import CONFIG_YAML, MODEL, language_settings, languages_text, write_files
-from ..plan.make import Plan
+from ..plan.make import Plan, make_plan
+from ..plan.request import Request
 from .companions import Neighbours, task_files_of, with_companions
 from .conversion import with_changed
 from .fairseq_files import torch_files, without_dictionaries
@@ -76,7 +80,12 @@ class Exporter(NamedTuple):
 
     def problems(self, plan: Plan) -> tuple[str | None, list[str]]:
         """Return the class, and all that stands in the way."""
-        unexplained = plan.model.unexplained(self.follows) if self.follows else []
+        if self.follows and (model := as_described(plan.model)) is not plan.model:
+            try:
+                plan = make_plan(model, Request("convert", uses_symbols=True, only_shown=True))
+            except UpgradeError as error:
+                return None, list(error.problems)
+        unexplained = as_stock.unexplained(plan.model, self.follows) if self.follows else []
         try:
             return self.check(plan), unexplained
         except UpgradeError as error:
@@ -146,9 +155,16 @@ def _transformers(plan: Plan, job: Job) -> Files:
             part(Path(made), lambda count: None)
         small = {**{path.name: path.read_bytes() for path in Path(made).iterdir()}, **small, **folder.files}
     recorded = published.with_record(foreign={"spare": folder.spare} if folder.spare else {})  # the folder has the rest
-    return _tensors(folder.weights, recorded, small)._replace(
-        key=CONFIG, read=folder.inputs, claimed=(GENERATION, *tokenizer.FILES)
-    )
+    kept = {key: value for key, value in recorded.trainer_state.items() if key not in folder.taken}
+    files = _tensors(folder.weights, dataclasses.replace(recorded, trainer_state=kept), small)
+    beside = [functools.partial(safetensors_file.write_file, *each, {"format": "pt"}) for each in folder.beside.items()]
+    nbytes = files.nbytes + sum(tensor.nbytes for each in folder.beside.values() for tensor in each.values())
+    claimed = (GENERATION, *tokenizer.FILES)
+    return Files(small, [*files.parts, *beside], nbytes, CONFIG, _is_of_transformers, folder.inputs, claimed)
+
+
+def _is_of_transformers(name: str) -> bool:
+    return safetensors_file.is_part(name) or bool(ADAPTER_FILE.fullmatch(name))
 
 
 def _check_ctranslate2(plan: Plan) -> str:
@@ -198,7 +214,7 @@ def fairseq_folder(plan: Plan, job: Job, counts: Mapping[str, int], pieces: byte
     }
     changes = {**made.settings_for("."), **language_settings(made.settings, known)}
     result = with_companions(for_publishing(with_changed(plan, changes)), small)
-    if (nested := nested_in(result.weights)) and not held_settings(result, nested) and result.settings.get(nested.path):
+    if (nested := nested_in(result)) and not held_settings(result, nested) and result.settings.get(nested.path):
         plan.report.warnings.append(
             f"It also needs the file {result.settings[nested.path]}. Copy that into the folder."
         )
@@ -243,7 +259,7 @@ def require(form: str, plan: Plan) -> None:
     exporter = EXPORTERS[form]
     if not (problems := exporter.problems(plan)[1]):
         return
-    if exporter.follows and (last := len(problems) - len(plan.model.unexplained(exporter.follows))):
+    if exporter.follows and (last := len(problems) - len(as_stock.unexplained(plan.model, exporter.follows))):
         able = [f"--to {name}" for name, each in EXPORTERS.items() if each.follows and not each.problems(plan)[1]]
         problems[last - 1] += f" Use {able[0]}." if able else " --to fairseq and --to safetensors take any model."
     raise UpgradeError(*problems)

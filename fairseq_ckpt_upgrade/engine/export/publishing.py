@@ -68,7 +68,7 @@ def for_publishing(plan: Plan) -> Checkpoint:
         else {}
     )
     result = result.with_state(**_neutral(result.trainer_state))
-    if (nested := nested_in(result.weights)) and (held := held_settings(result, nested)):
+    if (nested := nested_in(result)) and (held := held_settings(result, nested)):
         held = _neutral(held)
         result = result.with_settings({nested.settings: held.get("args") or held["cfg"]})
     # The symbols in a task's state may look like paths.

@@ -38,6 +38,8 @@ def _value(key: str, text: str, stored: Any, flag: str) -> Any:
         value = _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
     except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
         value = text
+    if value is None and setting and setting.idle and isinstance(setting.idle[0], str):
+        return setting.idle[0]  # fairseq's dataclasses take no None for one of several named choices
     if value is not None and kind is str:
         return value if isinstance(value, str) else text
     if kind is list and isinstance(value, (str, tuple)):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from ...catalog import tasks
 from ...checkpoint.objects import StoredDictionary
+from ...checkpoint.symbols import SPECIALS
 from ...checkpoint.value import Checkpoint
 from ...options import Options
 from ...vocabulary.data_folder import (
@@ -83,3 +85,12 @@ def reads_files(checkpoint: Checkpoint, task: tasks.Task) -> bool:
     keys = ["target_dictionary"] if checkpoint.settings.get("fine_tuning") else ["target_dictionary", "dictionaries"]
     in_state = task.alphabet and any(map(checkpoint.task_state.get, keys))
     return bool(task.config) or not (in_state or task.dictionaries == {})
+
+
+def stand_in_files(checkpoint: Checkpoint) -> dict[str, bytes]:
+    """Return dictionary files, by name, that together give the model's tensor of clusters its length."""
+    clusters, labels = checkpoint.weights.get(tasks.LIKE_HUBERT.sized_by), tasks.label_sets(checkpoint.settings)
+    if not (clusters and clusters.shape and labels and all(re.fullmatch(r"[\w.-]+", label) for label in labels)):
+        return {}
+    lines = "".join(f"madeupword{n:04d} 1\n" for n in range(clusters.shape[0] - len(SPECIALS) * len(labels)))
+    return {f"dict.{label}.txt": b"" if index else lines.encode() for index, label in enumerate(labels)}

@@ -35,7 +35,7 @@ def why_unknown(structure: Structure, settings: Mapping[str, Any]) -> str | None
     fairseqs = family and pattern(*family.architectures).fullmatch(str(arch))
     if family and (not others if fairseqs or not arch else family.measurable):
         return None
-    fix = "Build it as its own training command did" + f", with --arch {arch}" * bool(arch)
+    fix = "Build it as its own training command did" + (f", with --arch {arch}" if arch else "")
     return f"we don't know the flags for {fold(others or structure.names, 2)}. {fix}."
 
 
@@ -109,7 +109,7 @@ def flags_of(model: Model, ties: Mapping[str, str], known: Vocabulary | None, mo
     settings, source = {**model.stored, **pair}, model.checkpoint
     arch, task = architecture(structure, settings), {} if model_only else task_flags(settings, known, shapes)
     built = structure.settings(shapes, ties, settings, stored_groups(source.trainer_state).get("model", ()))
-    if nested := nested_in(source.weights):
+    if nested := nested_in(source):
         found = model.files[0] if model.files else source.path if nested.settings else settings.get(nested.path)
         built[nested.path] = found and os.path.abspath(found)
     if not (structure.main and structure.main.hydra):
@@ -139,5 +139,6 @@ def advice(differing: Flags, model: Flags, hydra: bool = False) -> str:
         f"{flag_name(key)} is {show(value)} in the file and {show(model[key])} here" for key, value in differing.items()
     )
     add, drop = command_line(differing), " ".join(flag_name(key) for key, value in differing.items() if value is False)
-    fixes = [f"Leave out {drop}, or choose an --arch without that."] * bool(drop) + [f"Pass: {add}"] * bool(add)
+    fixes = [f"Leave out {drop}, or choose an --arch without that."] if drop else []
+    fixes += [f"Pass: {add}"] if add else []
     return f"{told}. {' '.join(fixes)}"

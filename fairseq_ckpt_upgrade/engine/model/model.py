@@ -5,20 +5,24 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...catalog import fields, tasks
+from ...catalog import fields, forks, tasks
+from ...catalog.families import BUILT_IN
 from ...catalog.family import Nested
 from ...catalog.registered import REGISTERED_NAMES
+from ...catalog.settings import COMPUTING, FRAMING, Setting
 from ...catalog.settings.comparison import deciding
 from ...catalog.structure import Structure
 from ...checkpoint.value import Checkpoint
+from ...errors import UpgradeError
 from ...options import TOOL, Options
 from ...report import few
 from ...tensors.lazy import LazyTensor, Weights
 from ...vocabulary.data_folder import DataFolder
-from ...vocabulary.evidence import Evidence, find_symbols
+from ...vocabulary.evidence import find_symbols
+from ...vocabulary.inquiry import Evidence
 from .nested import nested_in, pretrained_part
 
 
@@ -70,6 +74,40 @@ class Finding(NamedTuple):
         return f"{self.place} is {str(self.value)[:80]}"
 
 
+@dataclass
+class Repairing:
+    """A model while it is being identified."""
+
+    checkpoint: Checkpoint
+    source: Checkpoint
+    options: Options
+    reader: Reader
+    # The groups that the reader will build from the stored settings: the model, its task, or neither.
+    built: Collection[str]
+    # What the caller passes to fairseq itself. It is never repaired.
+    overrides: Mapping[str, Any]
+    weights: Weights
+    structure: Structure
+    changed: dict[str, Any] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    unfound: Nested | None = None
+    files: list[str] = field(default_factory=list)
+    as_stock: bool = False
+    spare: list[str] = field(default_factory=list)
+    # What the catalog says of a fork's settings, where the file is read without the fork's code.
+    own: dict[str, Setting] = field(default_factory=dict)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {**self.checkpoint.settings, **self.overrides}
+
+    def change(self, changes: Mapping[str, Any]) -> None:
+        stored = self.checkpoint.settings.items()
+        new = {key: value for key, value in changes.items() if key not in self.overrides and (key, value) not in stored}
+        self.changed.update(new)
+        self.checkpoint = self.checkpoint.with_settings(new)
+
+
 @dataclass(frozen=True)
 class Model:
     # With its settings repaired, but for the paths of its data. Its tensors have the file's own names.
@@ -89,6 +127,13 @@ class Model:
     unfound: Nested | None
     # The other checkpoints that were read for it.
     files: tuple[str, ...]
+    # The file under its own architecture and task, with the user's other changes.
+    source: Checkpoint
+    # Whether a fork's file is read as one of fairseq's models, and the tensors that the catalog then leaves out.
+    as_stock: bool
+    spare: tuple[str, ...]
+    # The settings that the user has removed.
+    removed: tuple[str, ...]
 
     @property
     def settings(self) -> Mapping[str, Any]:
@@ -103,7 +148,32 @@ class Model:
         # These were repaired for the reader's sake, and their stored values tell which model it is.
         telling = {key: self.stored.get(key) for key in ("arch", "langs", "lang_dict")}
         repaired = {key: value for key, value in telling.items() if value != self.settings.get(key)}
-        return find_symbols(self.checkpoint.with_settings(repaired), weights, side, rows, self.options, **details)
+        trained = self.source if self.has_own_dictionary else self.checkpoint.with_settings(repaired)
+        try:
+            return find_symbols(trained, weights, side, rows, self.options, **details)
+        except UpgradeError as error:
+            own = [each for each in self.structure.families.get("", ()) if each not in BUILT_IN]
+            claims = [f"{r.glob} (the family {each.name})" for each in own for r in each.rows if r.side == side]
+            hint = f" Or correct the description that gives a row for each symbol to {few(claims)}." if claims else ""
+            raise UpgradeError(*error.problems[:-1], error.problems[-1] + hint, path=error.path) from error
+
+    @property
+    def has_own_dictionary(self) -> bool:
+        """True if it is read under a task of fairseq's, and its own task made the dictionary in another way."""
+        own = tasks.described(name := self.source.settings.get("task"))
+        return bool(own and (own.dictionary or own.appends) and name != self.settings.get("task"))
+
+    @property
+    def read_as(self) -> dict[str, Any]:
+        """The user's changes by which a fork's file is read as fairseq's model. A fix repeats them."""
+        names = {key: self.settings.get(key) for key in ("arch", "task")}
+        return {**names, **dict.fromkeys(self.removed)} if self.as_stock else {}
+
+    @functools.cached_property
+    def foreign(self) -> list[str]:
+        """The problem of a file that is another library's."""
+        bare = not (self.settings or self.checkpoint.provenance or self.options.rename)
+        return list(filter(None, [forks.other_library(self.checkpoint.path, self.weights)])) if bare else []
 
     def found(self, *standings: Standing) -> list[Finding]:
         return [each for each in self.findings if each.standing in standings]
@@ -115,7 +185,8 @@ class Model:
 
     def refusing(self, findings: Sequence[Finding]) -> list[str]:
         """Return one problem for all those settings, with what has each and the way to accept them."""
-        told = "; ".join(f"its stored {each}, which this fairseq lacks: it needs {each.needs}" for each in findings)
+        by_need = {one.needs: ", ".join(str(each) for each in findings if each.needs == one.needs) for one in findings}
+        told = "; ".join(f"its stored {some}, which this fairseq lacks: it needs {it}" for it, some in by_need.items())
         return [f"{told}. That may change what the model computes. {self.accepting(findings)}"] if findings else []
 
     @property
@@ -132,27 +203,7 @@ class Model:
     @property
     def obstacles(self) -> list[str]:
         """Why the reader can't build this model from its settings, or would compute something else."""
-        return [*self.lacking_pretrained, *self.refusing(self.found(Standing.LACKING, Standing.STOPS))]
-
-    def unexplained(self, judged: Collection[str]) -> list[str]:
-        """Return why we can't vouch for what the model computes, leaving the `judged` settings to the caller."""
-        problems = self.refusing([each for each in self.found(Standing.LACKING) if each.key not in judged])
-        unknown = self.found(*UNKNOWN_AND_ON)
-        arch, task, main = self.settings.get("arch"), self.settings.get("task"), self.structure.main
-        if main and arch and arch not in REGISTERED_NAMES["arch"]:
-            problems.append(
-                f"we don't know its architecture {arch}, and its tensors don't show what it computes. If it is "
-                f"fairseq's own under another name, pass {self.options.setting({'arch': main.architectures[0]})}"
-            )
-        if task and tasks.task_of(self.settings) is None:
-            problems.append(
-                f"we don't know its task {task}, and so not which tokens the model expects. If one of fairseq's "
-                f"frames them alike, pass {self.options.setting({'task': 'NAME'})}"
-            )
-        if unknown:
-            told = "; ".join(map(str, unknown))
-            problems.append(f"it stores settings that we don't know: {told}. {self.accepting(unknown)}")
-        return problems
+        return [*self.foreign, *self.lacking_pretrained, *self.refusing(self.found(Standing.LACKING, Standing.STOPS))]
 
     @property
     def notes(self) -> list[str]:
@@ -180,7 +231,10 @@ class Model:
     def deciding(self) -> dict[str, Any]:
         """The settings that decide its output and that no tensor shows, with those of a pretrained model inside."""
         found = deciding(self.settings, self.structure.name)
-        if (nested := nested_in(self.checkpoint.weights)) and (
+        for key, own in forks.own_settings(self.structure, self.settings).items():
+            if own.kind in (COMPUTING, FRAMING):
+                found[key] = None if own.is_idle(self.settings.get(key)) else self.settings[key]
+        if (nested := nested_in(self.checkpoint)) and (
             inner := pretrained_part(self.checkpoint)
         ) is not self.checkpoint:
             held = deciding(inner.settings, Structure(inner.weights).name)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...catalog.family import Nested
 from ...catalog.fields import ONCE_TEXT, fields_of
+from ...catalog.forks import nested_by_convention
 from ...catalog.rules.index import apply_built_in
 from ...catalog.rules.legacy import Context
 from ...catalog.structure import Structure
@@ -17,13 +18,12 @@ from ...checkpoint.value import Checkpoint, learned
 from ...errors import UpgradeError
 from ...report import fold
 from ...sources.opening import read_checkpoint
-from ...tensors.lazy import Weights
 
 
-def nested_in(weights: Weights) -> Nested | None:
-    main = Structure(weights).main
+def nested_in(checkpoint: Checkpoint) -> Nested | None:
+    main = Structure(weights := checkpoint.weights).main
     found = (each for each in (main.nested if main else ()) if any(name.startswith(each.prefix) for name in weights))
-    return next(found, None)
+    return next(found, None) or nested_by_convention(checkpoint)
 
 
 def held_settings(checkpoint: Checkpoint, nested: Nested) -> dict[str, Any] | None:
@@ -33,7 +33,7 @@ def held_settings(checkpoint: Checkpoint, nested: Nested) -> dict[str, Any] | No
 
 def pretrained_part(checkpoint: Checkpoint) -> Checkpoint:
     """The file itself or, of a finetuned file that holds its settings, the pretrained model inside it."""
-    nested = nested_in(checkpoint.weights)
+    nested = nested_in(checkpoint)
     if nested is None or (held := held_settings(checkpoint, nested)) is None:
         return checkpoint
     start = len(nested.prefix)

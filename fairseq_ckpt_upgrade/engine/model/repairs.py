@@ -7,54 +7,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
-from ...catalog import tasks
-from ...catalog.family import Nested
-from ...catalog.registered import ANY_TRAINING
+from ...catalog import forks, tasks
+from ...catalog.registered import ANY_TRAINING, REGISTERED_NAMES
 from ...catalog.renamed import INITIALISING, contradicted_settings, renamed_settings, without_files
 from ...catalog.rules.index import BUILT_IN, QUANTIZATION
 from ...catalog.rules.legacy import Context
+from ...catalog.settings import KEYS
 from ...catalog.structure import Structure, measure
-from ...checkpoint.settings import read_settings, with_settings
+from ...checkpoint.settings import model_and_task, read_settings, with_settings
 from ...checkpoint.ties import shared_storage
-from ...checkpoint.value import Checkpoint
-from ...options import Options
-from ...tensors.lazy import Weights
+from ...sources.links import is_link
+from ...vocabulary.data_folder import folders_beside, moved_file
 from .accounting import account
+from .as_stock import read_as_stock
 from .data_files import is_gone, stand_ins
-from .model import Finding, Reader
+from .model import Repairing
 from .nested import as_held, find_pretrained, held_settings, nested_in, pretrained_part, with_passed
-
-
-@dataclass
-class Repairing:
-    """A model while it is being identified."""
-
-    checkpoint: Checkpoint
-    options: Options
-    reader: Reader
-    # The groups that the reader will build from the stored settings: the model, its task, or neither.
-    built: Collection[str]
-    # What the caller passes to fairseq itself. It is never repaired.
-    overrides: Mapping[str, Any]
-    weights: Weights
-    structure: Structure
-    changed: dict[str, Any] = field(default_factory=dict)
-    findings: list[Finding] = field(default_factory=list)
-    unfound: Nested | None = None
-    files: list[str] = field(default_factory=list)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return {**self.checkpoint.settings, **self.overrides}
-
-    def change(self, changes: Mapping[str, Any]) -> None:
-        stored = self.checkpoint.settings.items()
-        new = {key: value for key, value in changes.items() if key not in self.overrides and (key, value) not in stored}
-        self.changed.update(new)
-        self.checkpoint = self.checkpoint.with_settings(new)
 
 
 def take_todays_names(model: Repairing) -> None:
@@ -103,15 +73,20 @@ def keep_one_list_of_languages(model: Repairing) -> None:
 
 
 def account_for_every_key(model: Repairing) -> None:
-    envelope, model.findings = account(model.checkpoint.trainer_state, model.structure.name, model.reader, model.built)
+    envelope, findings = account(
+        model.checkpoint.trainer_state, model.structure, model.reader, model.built, own=model.own
+    )
+    model.findings += findings
     model.checkpoint = model.checkpoint.with_state(**envelope)
 
 
 def hold_the_pretrained_settings(model: Repairing) -> None:
     outer = model.checkpoint
-    if not model.built or (nested := nested_in(outer.weights)) is None or held_settings(outer, nested):
+    if not model.built or (nested := nested_in(outer)) is None or held_settings(outer, nested):
         return
-    if (found := find_pretrained(outer, nested, model.options.pretrained or model.overrides.get(nested.path))) is None:
+    typed = dict(model.options.pairs("set")).get(nested.path, "")
+    named = model.options.pretrained or model.overrides.get(nested.path) or (typed if is_link(typed) else None)
+    if (found := find_pretrained(outer, nested, named)) is None:
         model.unfound = nested if nested.settings else None
         return
     model.files += [file.path for file in found.files]
@@ -126,20 +101,44 @@ def hold_the_pretrained_settings(model: Repairing) -> None:
 
 def repair_the_pretrained_settings(model: Repairing) -> None:
     outer = model.checkpoint
-    if (nested := nested_in(outer.weights)) and (held := held_settings(outer, nested)):
+    if (nested := nested_in(outer)) and (held := held_settings(outer, nested)):
         prefix, changes = f"{nested.settings}.", renamed_settings(read_settings(held))
+        inner = Structure(pretrained_part(outer).weights)
+        changes.update(_without_lost_initialisers(inner, read_settings(held), model.overrides))
         model.changed.update({prefix + key: value for key, value in changes.items()})
-        family = Structure(pretrained_part(outer).weights).name
-        held, findings = account(with_settings(held, changes), family, model.reader, model.built and BOTH, prefix)
+        # A fork's class may build it as a new model, and then takes no key that its dataclasses lack.
+        strict = () if outer.settings.get("arch") in REGISTERED_NAMES["arch"] else BOTH
+        held, findings = account(
+            with_settings(held, changes), inner, model.reader, model.built and BOTH, prefix, strict
+        )
         model.findings += findings
         model.checkpoint = outer.with_settings(
             {nested.settings: held["cfg"] if "cfg" in held else as_held(outer, held)}
         )
 
 
+def _without_lost_initialisers(
+    structure: Structure, settings: Mapping[str, Any], given: Collection[str]
+) -> dict[str, Any]:
+    keys = (*INITIALISING, *forks.own_initialisers(structure, settings))
+    return without_files([key for key in keys if is_gone(settings.get(key)) and key not in given])
+
+
 def drop_lost_initialisers(model: Repairing) -> None:
-    lost = [key for key in INITIALISING if is_gone(model.settings.get(key)) and key not in model.overrides]
-    model.change(without_files(lost))
+    model.change(_without_lost_initialisers(model.structure, model.settings, model.overrides))
+
+
+def find_a_forks_files(model: Repairing) -> None:
+    """A file that a fork's own setting names, and the dictionaries of its labels, may have come with the checkpoint."""
+    settings, beside = model.settings, folders_beside(model.checkpoint)
+    if not model.built or all(str(settings.get(kind)) in REGISTERED_NAMES[kind] for kind in ("arch", "task")):
+        return
+    own = {key: value for key, value in model_and_task(model.checkpoint.trainer_state).items() if key not in KEYS}
+    moved = {key: moved_file(path, *beside) for key, path in own.items() if is_gone(path) and "/" in path}
+    key, labels = tasks.LIKE_HUBERT.folder, tasks.label_sets(settings)
+    if tasks.task_of(settings) is None and labels and is_gone(settings.get(key)):
+        moved[key] = os.path.dirname(moved_file(f"{settings[key]}/dict.{labels[0]}.txt", *beside) or "")
+    model.change({key: path for key, path in moved.items() if path})
 
 
 def size_the_pretrained_clusters(model: Repairing) -> None:
@@ -152,6 +151,7 @@ def size_the_pretrained_clusters(model: Repairing) -> None:
 
 BOTH = ("model", "task")
 REPAIRS = (
+    read_as_stock,
     take_todays_names,
     build_what_the_tensors_show,
     untie_quantized_matrices,
@@ -162,5 +162,6 @@ REPAIRS = (
     hold_the_pretrained_settings,
     repair_the_pretrained_settings,
     drop_lost_initialisers,
+    find_a_forks_files,
     size_the_pretrained_clusters,
 )

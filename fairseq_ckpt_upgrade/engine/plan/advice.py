@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import fnmatch
-from collections.abc import Collection, Sequence
+from argparse import Namespace
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ...catalog.conventions import LENGTHS, POSITIONS
@@ -15,7 +15,7 @@ from ...catalog.structure import Structure, kind_of_setting
 from ...checkpoint.settings import as_envelope, read_settings
 from ...checkpoint.ties import shared_storage
 from ...errors import sentence
-from ...report import few, fold
+from ...report import few, fold, globs_for
 from ...tensors.lazy import Weights
 from ..model import flags
 from ..model.model import Standing
@@ -28,18 +28,6 @@ class Misfits(NamedTuple):
     unused: list[str]
     misshapen: list[str]
     untied: list[str]
-
-
-def _globs(names: Sequence[str], others: Collection[str]) -> str:
-    """Return few globs that match `names` and none of `others`."""
-    globs: list[str] = []
-    for name in names:
-        if not any(fnmatch.fnmatchcase(name, glob) for glob in globs):
-            parts = name.split(".")
-            starred = ["*" if part.isdigit() else part for part in parts]
-            options = [".".join(form[:n]) + ".*" for n in range(1, len(parts)) for form in (starred, parts)]
-            globs.append(next((g for g in [*options, ".".join(starred)] if not fnmatch.filter(others, g)), name))
-    return ",".join(globs)
 
 
 def _by_flags(draft: Draft, target: Target, as_read: Weights, structure: Structure, misfits: Misfits) -> bool:
@@ -81,7 +69,7 @@ def _by_settings(draft: Draft, target: Target, misshapen: list[str]) -> list[str
         f"{key} is {value} in the file and {target.settings[key]} here"
         for key, value in draft.checkpoint.settings.items()
         if kind_of_setting(key, None) in (STRUCTURAL, None) and value and target.settings.get(key) is not None
-        if str(value) != str(target.settings[key]) and key not in idle
+        if str(value) != str(target.settings[key]) and key not in idle and not isinstance(value, (dict, Namespace))
     ]
 
 
@@ -121,19 +109,20 @@ def explain(draft: Draft, target: Target, as_read: Weights, fitted: Weights, mis
         draft.problems.append(f"the command builds another model than the file holds: {few(differing)}.")
         other_model = True
     arch = todays_architecture(settings.get("arch"))
-    other_arch = bool(unused and arch and target.settings.get("arch") not in (None, arch))
+    other_arch = bool(unused and arch and not draft.model.as_stock and target.settings.get("arch") not in (None, arch))
     # Tensors under other names are the file's own kind of layer, which no option turns into the model's.
     replaced = bool(missing and unused)
     if any(misfits) and not other_model and (replaced or other_arch):
         needs = f"it is a {arch}, and needs that --arch, with the --user-dir that defines it if fairseq doesn't."
         draft.problems.append(needs if other_arch else unknown or "it needs the model code that it was trained with.")
-    meant = not (other_model or replaced or draft.request.action == "decode")
+    meant = not (other_model or replaced or (draft.request.action == "decode" and not draft.model.as_stock))
 
     def offer(text: str, option: str, names: list[str], others: Collection[str]) -> str:
-        return f" {text} {options.spelled(option, _globs(names, others))}" if meant else ""
+        globs = ",".join([*getattr(options, option), *globs_for(names, others)])
+        return f" {text} {options.setting(draft.model.read_as, {option: globs})}" if meant else ""
 
     if misshapen:
-        first, also = misshapen[0], f"; also {fold(misshapen[1:], 2)}" * bool(misshapen[1:])
+        first, also = misshapen[0], f"; also {fold(misshapen[1:], 2)}" if misshapen[1:] else ""
         heads = all(map(pattern(HEADS).fullmatch, misshapen))
         fix = offer("Only if they are meant to start anew, pass", "skip", misshapen, fitted) * (heads or not unknown)
         draft.problems.append(

@@ -10,7 +10,7 @@ from ...checkpoint.ties import shared_storage
 from ...checkpoint.value import learned
 from ...errors import UpgradeError
 from ...options import flag_name
-from ...report import few
+from ...report import few, fold
 from ...tensors.lazy import Fresh, Weights, concatenate
 from .request import Draft
 
@@ -42,6 +42,12 @@ def skip(draft: Draft) -> None:
     if draft.skipped:
         draft.report.rules[draft.options.flag("skip")] = [name for name in draft.weights if name in draft.skipped]
         draft.weights = {name: tensor for name, tensor in draft.weights.items() if name not in draft.skipped}
+    if spare := [name for name in draft.model.spare if name in draft.weights]:
+        draft.report.rules[f"read as {draft.model.settings['arch']}"] = spare
+        draft.report.notes.append(
+            f"{draft.model.settings['arch']} has no place for {fold(spare)}, so they were left out."
+        )
+        draft.weights = {name: tensor for name, tensor in draft.weights.items() if name not in spare}
 
 
 def keep_layers(draft: Draft) -> None:

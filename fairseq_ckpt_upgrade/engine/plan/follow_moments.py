@@ -227,8 +227,8 @@ def _start_at_zero(draft: Draft, new: list[Member], members: list[Member], entri
     for name, shape in new if template else ():
         zeros = {key: LazyTensor.zeros(v.dtype, shape) for key, v in template.items() if isinstance(v, LazyTensor)}
         entries[name] = {**template, **zeros}
-    started = [fold(member.name for member in new)] * bool(new)
-    started += ["the new rows"] * any(rows.added for rows in draft.report.vocabularies)
+    started = [fold(member.name for member in new)] if new else []
+    started += ["the new rows"] if any(rows.added for rows in draft.report.vocabularies) else []
     if started and entries:
         draft.report.notes.append(
             f"Moments start at zero for {' and '.join(started)}. With the old step count Adam does not correct for "

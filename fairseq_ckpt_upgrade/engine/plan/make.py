@@ -20,6 +20,7 @@ from ...checkpoint.value import MODULE_VERSIONS, Checkpoint, is_bookkeeping, lea
 from ...errors import UpgradeError, import_extra
 from ...report import Report, fold
 from ...tensors.lazy import Origin, Weights
+from ..model.as_stock import misread, unaccepted_tensors
 from ..model.model import Model
 from . import edits
 from .check import fit
@@ -166,6 +167,8 @@ def make_plan(model: Model, request: Request) -> Plan:
     checkpoint, options = model.checkpoint, model.options
     if request.target is not None and has_experts(checkpoint.weights):
         raise UpgradeError(NOT_IN_THIS_FAIRSEQ, path=checkpoint.path)
+    if request.target is None and model.as_stock and unaccepted_tensors(model):
+        raise UpgradeError(*misread(model), path=checkpoint.path)
     form = f"{checkpoint.shard_count} {checkpoint.form}" if checkpoint.shard_count else checkpoint.form
     report = Report(checkpoint.path, form, request.action, notes=[*checkpoint.notes], warnings=[*checkpoint.warnings])
     draft = Draft(model, request, report, _with_origins(checkpoint, request.only_shown), dict(checkpoint.attachments))
@@ -179,7 +182,7 @@ def make_plan(model: Model, request: Request) -> Plan:
         weights = draft.weights if target is None else _fit_to_model(draft, target)
     except UpgradeError as error:
         draft.refuse(error)
-        raise UpgradeError(*draft.problems, path=checkpoint.path) from error
+        raise UpgradeError(*model.foreign, *draft.problems, path=checkpoint.path) from error
     if target is None:
         result.ties = regrouped(shared_storage(learned(weights)))
         draft.problems += [
@@ -203,7 +206,7 @@ def make_plan(model: Model, request: Request) -> Plan:
         except UpgradeError as error:
             draft.refuse(error, f" To go on without optimizer state, pass {request.without_optimizer}.")
     if draft.problems:
-        raise UpgradeError(*draft.problems, path=checkpoint.path)
+        raise UpgradeError(*model.foreign, *draft.problems, path=checkpoint.path)
     if request.keep_ema:
         result.ema = follow_ema(draft, weights)
         if lost := lost_from_ema(checkpoint):

@@ -13,7 +13,7 @@ from ...checkpoint.symbols import Vocabulary
 from ...errors import UpgradeError
 from ...report import RowReport, few, fold
 from ...tensors.lazy import LazyTensor, Weights
-from ...vocabulary.evidence import Evidence
+from ...vocabulary.inquiry import Evidence
 from ...vocabulary.row_map import RowMap, copies_in
 from ..model import flags
 from .request import Draft

@@ -143,8 +143,8 @@ def _follow(scorer: _Scorer, case: Case, first: _Result, limit: int, names: Sequ
         faults += [f"the features of its sound differ by {gap:.2g}"] if gap > _SOUND_TOLERANCE * size else []
     found.agreeing += not faults
     scores = scorer.scores(case, first.fed)
-    same_shape = first.columns is not None and len(scores) == len(first.columns)
-    gap = _gap(first.scores, np.take_along_axis(scores, first.columns, axis=1) if same_shape else scores)
+    columns = first.columns if first.columns is not None and len(scores) == len(first.columns) else None
+    gap = _gap(first.scores, scores if columns is None else np.take_along_axis(scores, columns, axis=1))
     found.gap = max(found.gap, gap)
     faults += [f"gap in {found.measured}: {gap:.2g}"] if gap > found.tolerance else []
     if found.equal is not None:
@@ -169,9 +169,9 @@ def _ties(scorer: _Scorer, scores: np.ndarray, choices: tuple[str, str], toleran
 
 def _share_symbols(lead: Runner, other: Runner) -> tuple[str, list[str], list[str]]:
     """Return the side that the model predicts, the symbols of it that both have, and notes on the others."""
-    for side, ours in lead.symbols.items():
-        if not any(ours):  # a folder without a tokenizer
-            lead.symbols[side] = [f"<row {row}>" for row in range(len(ours))]
+    for side, known in lead.symbols.items():
+        if not any(known):  # a folder without a tokenizer
+            lead.symbols[side] = [f"<row {row}>" for row in range(len(known))]
             lead.symbols[side][: len(SPECIALS)] = SPECIALS
         if side in other.symbols and other.side.library != FAIRSEQ:
             other.symbols[side] = respelled(other.symbols[side], lead.symbols[side])

@@ -94,7 +94,8 @@ class InFairseq(Runner):
             labels = known.symbols[known.nspecial :] if known else []
             self.symbols[LABELS] = labels[:count] if len(labels) >= count else [f"LABEL_{n}" for n in range(count)]
         limits = self.model.max_positions() if kind not in (runner.SPELLS, runner.ENCODES) else 0
-        self.limits = dict(zip(("source", "target"), limits if isinstance(limits, tuple) else (limits, limits)))
+        pair = limits if isinstance(limits, tuple) else (limits, limits)
+        self.limits = {side: limit and int(limit) for side, limit in zip(("source", "target"), pair)}  # it may be 1e6
         stated = task.data_cfg.sample_rate if kind == runner.TRANSCRIBES else self.settings.get("sample_rate")
         self.sample_rate = stated or self.sample_rate
 
@@ -103,7 +104,7 @@ class InFairseq(Runner):
         pairs = [pair.split("-") for pair in listed(settings.get("lang_pairs"))]
         if settings.get("task") == "multilingual_denoising" and settings.get("add_lang_token"):
             pairs = [[code, code] for code in listed(settings.get("langs"))]
-        stored = [settings.get("source_lang"), settings.get("target_lang")]
+        stored: list[Any] = [settings.get("source_lang"), settings.get("target_lang")]
         if all(stored) and (len(pairs) < 2 or any(each.startswith("source_lang=") for each in self.side.options.set)):
             pairs = [stored]
         return [dict(zip(("source", "target"), pair)) for pair in pairs] or [{}]

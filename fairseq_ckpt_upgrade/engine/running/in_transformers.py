@@ -29,6 +29,7 @@ _KINDS = {
     "Wav2Vec2ForPreTraining": runner.ENCODES,
     "Wav2Vec2Model": runner.ENCODES,
     "HubertModel": runner.ENCODES,
+    "WavLMModel": runner.ENCODES,
 }
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json")
 # What makes `generate` plain greedy search, whatever the folder asks for.

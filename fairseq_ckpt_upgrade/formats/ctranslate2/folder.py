@@ -75,7 +75,7 @@ def _stack(settings: Mapping[str, Any], stack: str) -> dict[str, Any]:
 def fit(checkpoint: Checkpoint, vocabularies: Mapping[str, Vocabulary], quantization: str = "float32") -> Folder:
     shapes = {name: tensor.shape for name, tensor in checkpoint.weights.items()}
     structure = Structure(shapes)
-    family = structure.main.name if structure.main else ""
+    family = structure.name or ""
     if family not in _STACKS:
         kind = f"the family {family}" if family else "a family that we don't know"
         raise UpgradeError(f"CTranslate2 takes transformers that translate or continue text, and it is of {kind}.")

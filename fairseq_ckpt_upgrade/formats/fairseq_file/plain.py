@@ -8,7 +8,7 @@ from collections import OrderedDict
 from typing import Any
 
 from ...catalog.fields import fields_of
-from ...checkpoint.objects import Constructed, StoredDictionary, map_values
+from ...checkpoint.objects import RESTORED, Constructed, StoredDictionary, map_values
 from ...checkpoint.settings import read_settings
 from ...errors import UpgradeError
 
@@ -71,6 +71,8 @@ def _plain_object(value: Constructed) -> Any:
     """A list, a mapping or text."""
     if value.path.startswith("torch."):
         return value.path if value.arguments is None else ":".join(map(str, value.arguments))
+    if value.path in RESTORED:
+        raise UpgradeError("its task's state holds a tokenizer, which is no plain data. Leave out --plain.")
     if value.path in _CONTAINERS:
         return _plain((value.arguments or ((),))[0])
     arguments = value.arguments and tuple(a.build() if isinstance(a, Constructed) else a for a in value.arguments)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...catalog.forks import why_no_checkpoint
 from ...checkpoint.record import PLACEMENT_KEY, RECORD_KEY, Placement, Provenance
 from ...checkpoint.scales import true_values
 from ...checkpoint.ties import regrouped, shared_storage
@@ -32,7 +33,7 @@ def todays_state(content: Any) -> dict[str, Any]:
     if isinstance(content, dict) and content and all(isinstance(value, LazyTensor) for value in content.values()):
         content = {"model": content}
     if not isinstance(content, dict) or not isinstance(content.get("model"), dict):
-        raise UpgradeError("it has no `model` entry, so it is no fairseq checkpoint.")
+        raise UpgradeError(why_no_checkpoint(content))
     state = dict(content)
     if not state.get("optimizer_history"):
         state["optimizer_history"] = [{"best_loss": state.pop("best_loss", None)}]

@@ -66,7 +66,7 @@ def check_stamps(files: Sequence[InputFile], members: str) -> list[str]:
             path=other.path,
         )
     others = [file.path for file in files if stamped and not file.stamp]
-    return [f"A script has saved {few(others)} again, or they are from another set."] * bool(others)
+    return [f"A script has saved {few(others)} again, or they are from another set."] if others else []
 
 
 def contents_of(file: InputFile) -> tuple[Any, ...]:

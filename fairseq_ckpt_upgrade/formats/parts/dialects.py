@@ -21,7 +21,7 @@ def _with_criterion_class(state: dict[str, Any], old: str | None, new: str | Non
 
 
 def _architectures(whole: Checkpoint) -> tuple[str, str]:
-    family = Structure(whole.weights).main
+    family = Structure(whole.weights).general
     assert family is not None
     return facts.ARCHITECTURES[family.name]
 

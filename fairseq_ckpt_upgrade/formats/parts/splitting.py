@@ -109,7 +109,8 @@ def _tensor_table(whole: Checkpoint, record: Joined, count: int) -> tuple[dict[s
     for name, axis in ((name, cut.axis) for cut in table.values() for name in cut.names if cut.axis is not None):
         sizes[f"the number of {'columns' if axis else 'rows'} of {name}"] = whole.weights[name].shape[axis]
     if uneven := next((what for what, size in sizes.items() if isinstance(size, int) and size % count), None):
-        padding = ", or pad the dictionary and pass it as --to-dict" * bool(Structure(names).rows(uneven.split()[-1]))
+        has_rows = Structure(names).rows(uneven.split()[-1])
+        padding = ", or pad the dictionary and pass it as --to-dict" if has_rows else ""
         raise UpgradeError(
             f"{uneven} is {sizes[uneven]}, which {count} parts can't share equally. Choose a --model-parallel-size "
             f"that divides it{padding}."

@@ -172,5 +172,5 @@ def read_zip(file: InputFile, start: int, length: int) -> TorchFile:
         locate(region, f"data/{key}")
     # torch writes its version after the tensors.
     ours = list(records)[:3] == [f"archive/{name}" for name in ("data.pkl", "byteorder", "version")]
-    file.stamp = archive.comment * archive.comment.startswith(STAMP)
+    file.stamp = archive.comment if archive.comment.startswith(STAMP) else b""
     return TorchFile(file, "torch zip", content, unknown, ours)

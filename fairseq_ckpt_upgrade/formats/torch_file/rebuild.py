@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections import OrderedDict
 from typing import Any, BinaryIO, Dict
 
-from ...checkpoint.objects import Constructed, Size, StoredDictionary
+from ...checkpoint.objects import RESTORED, Constructed, Size, StoredDictionary
 from ...errors import UpgradeError
 from ...storage import limits
 from ...tensors.derived import as_strided, negated, reach, row_major
@@ -145,6 +145,8 @@ class _Rebuilder:
         if path == "fairseq.data.dictionary.Dictionary":
             return StoredDictionary(dict(self.value(state, depth)))
         known = self._numpy_value(item, depth) if path.startswith("numpy.") else None
+        if path in RESTORED:
+            known = Constructed(path, (self.value(state, depth),))
         if known is None and state is None and path.startswith(Constructed.MODULES):
             known = self._constructed(item, depth)
         if known is not None and (not isinstance(known, Constructed) or known.is_harmless):

@@ -12,7 +12,7 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any, BinaryIO, Callable, NamedTuple
 
-from ...checkpoint.objects import Constructed, Scalar, Size, StoredDictionary, Tied
+from ...checkpoint.objects import RESTORED, Constructed, Scalar, Size, StoredDictionary, Tied
 from ...storage.atomic import Advance
 from ...tensors.derived import row_major
 from ...tensors.dtypes import DTYPES
@@ -74,6 +74,8 @@ class _Pickler(pickle._Pickler):
             self._tensor(len(self.storages), value)
         elif isinstance(value, Size):
             self._call(_Name("torch", "Size"), (tuple(value),))
+        elif isinstance(value, Constructed) and value.path in RESTORED:
+            self._object(_Name(*value.path.rsplit(".", 1)), *value.arguments or ())
         elif isinstance(value, Constructed):
             name = _Name(*value.path.rsplit(".", 1))
             self.save(name) if value.arguments is None else self._call(name, value.arguments)

@@ -142,3 +142,11 @@ class Roberta(_WithHead, roberta.Roberta):
 
 class XlmRoberta(Roberta, roberta.XlmRoberta):
     model = "XLMRobertaForSequenceClassification"
+
+
+class XlmRobertaXl(Roberta, roberta.XlmRobertaXl):
+    model = "XLMRobertaXLForSequenceClassification"
+
+
+class PreLayerNorm(Roberta, roberta.PreLayerNorm):
+    model, embedding = "RobertaPreLayerNormForSequenceClassification", roberta.PreLayerNorm.embedding[:1]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from argparse import Namespace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...catalog.families import wav2vec
@@ -18,7 +20,7 @@ from .jobs import PREPROCESSOR, Export, Import
 from .table import modules
 from .tokenizer import add_for_decoding, has_symbols
 from .tokenizer_files import files_of
-from .tokenizer_json import vocabulary_json
+from .tokenizer_json import rows_of, vocabulary_json
 
 (_NESTED,) = wav2vec.CTC.nested
 _OUTPUT, _BOUNDARY = "w2v_encoder.proj", "|"
@@ -47,6 +49,17 @@ def _order(job: Import, count: int) -> list[int | None]:
     return [*first, *(row for row in range(count) if row not in first)]
 
 
+def add_languages(job: Export, own: str, labels: Mapping[str, Sequence[str]]) -> None:
+    """Give the folder's tokenizer a vocabulary for each language. `own` is the one that it has."""
+    options, listed = json.loads(job.files[symbols.TOKENIZER_CONFIG]), json.loads(job.files["vocab.json"])
+    if list(listed)[len(SPECIALS) :] != list(labels.get(own, ())) or "Phoneme" in options["tokenizer_class"]:
+        job.report.warnings.append(f"Its labels are no letters, so the tokenizer serves only {own}.")
+        return
+    vocabularies = {name: rows_of([*_THEIR_SPECIALS, *each]) for name, each in labels.items()}
+    for name, content in (("vocab.json", vocabularies), (symbols.TOKENIZER_CONFIG, {**options, "target_lang": own})):
+        job.files[name] = json.dumps(content).encode()
+
+
 class Wav2Vec2(wav2vec2.Wav2Vec2):
     model, mark, family, architecture = "Wav2Vec2ForCTC", "lm_head.weight", wav2vec.CTC, "wav2vec_ctc"
     matrices, inside, is_base = {"target": f"{_OUTPUT}.weight"}, _NESTED.prefix, False
@@ -65,6 +78,7 @@ class Wav2Vec2(wav2vec2.Wav2Vec2):
 
     def on_import(self, job: Import) -> None:
         weight, bias = (job.weights[f"{_OUTPUT}.{leaf}"] for leaf in ("weight", "bias"))
+        job.foreign["rows"] = bias.numel
         if job.record is None and (order := _order(job, bias.numel)) != list(range(bias.numel)):
             unused = (LazyTensor.zeros(weight.dtype, (1, *weight.shape[1:])), LazyTensor.of_number(_NEVER, bias.dtype))
             for leaf, old, filler in zip(("weight", "bias"), (weight, bias), unused):
@@ -78,7 +92,7 @@ class Wav2Vec2(wav2vec2.Wav2Vec2):
     def vocabularies_of(self, job: Import) -> dict[str, Vocabulary]:
         if not (tokens := symbols.tokens_of(job, "target")):
             return {}
-        order = _order(job, job.config["vocab_size"])[len(SPECIALS) :]
+        order = _order(job, job.foreign["rows"])[len(SPECIALS) :]
         boundary = _token(job, "word_delimiter_token", _BOUNDARY)
         letters = (tokens.get(row, f"madeupword{row}") for row in order if row is not None)
         words = (*SPECIALS, *(_BOUNDARY if each == boundary else each.replace(" ", WORD_START) for each in letters))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from argparse import Namespace
 from typing import Any
 
 from ... import __version__
@@ -26,7 +25,6 @@ from . import config, index, names, symbols
 from .jobs import CONFIG, GENERATION, Export, Import
 from .table import Table
 
-_ANY_TASK = {"data": ".", "seed": 1, "criterion": "cross_entropy", "dataset_impl": None}
 # Switches that tensors show. If a file has one on and lacks its tensors, something has removed them.
 _SHOWN_SWITCHES = ("layernorm_embedding", "encoder_learned_pos", "decoder_learned_pos")
 
@@ -80,20 +78,20 @@ def from_transformers(checkpoint: Checkpoint, text: str | None, folder: str) -> 
     settings.update({tie.when: shown[tie.when] for tie in table.family.ties})
     if checkpoint.provenance is None:
         known = table.vocabularies_of(job)
-        task = table.task_of(job, next(iter(known.values()), None))
-        checkpoint.trainer_state["args"] = Namespace(**{**settings, **_ANY_TASK, **task})
+        checkpoint.trainer_state.update(table.run_of(job, next(iter(known.values()), None)))
         checkpoint.provenance = Provenance(__version__, checkpoint.files[0].fingerprint, [], known, {**checkpoint.ties})
     else:
         del settings["arch"]
         checkpoint.trainer_state = table.restated(job, checkpoint.trainer_state)
     checkpoint.provenance.foreign = job.foreign
+    checkpoint.trainer_state.update(job.beside)
     return checkpoint
 
 
 def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the stored settings, with what fairseq assumes and what the tensors show."""
-    family, stored = Structure(checkpoint.weights).main, checkpoint.settings
-    stored = {**stored, **deciding(stored, family.name if family else None)}
+    family, stored = Structure(checkpoint.weights).name, checkpoint.settings
+    stored = {**stored, **deciding(stored, family)}
     shown = _shown(checkpoint, stored)
     gone = [key for key in _SHOWN_SWITCHES if stored.get(key) and shown.get(key) is False]
     if gone and not stored.get("no_token_positional_embeddings"):

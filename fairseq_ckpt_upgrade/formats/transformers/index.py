@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from ...catalog.registered import REGISTERED_NAMES
 from ...catalog.sizes import Settings
 from ...catalog.structure import Structure
 from ...errors import UpgradeError
-from . import bart, classifiers, ctc, language_models, nllb_moe, roberta, speech_to_text, wav2vec2
+from . import bart, classifiers, ctc, language_models, mms, nllb_moe, roberta, speech_to_text, wav2vec2, wavlm
 from .config import misfits
 from .jobs import Export
 from .table import Table
@@ -24,15 +25,22 @@ TABLES: list[Table] = [
     bart.Pegasus(),
     classifiers.XlmRoberta(),
     classifiers.Roberta(),
+    classifiers.XlmRobertaXl(),
+    classifiers.PreLayerNorm(),
     roberta.XlmRoberta(),
     roberta.Roberta(),
+    roberta.XlmRobertaXl(),
+    roberta.PreLayerNorm(),
     language_models.Xglm(),
     language_models.Opt(),
+    language_models.BioGpt(),
+    mms.Mms(),
     ctc.Wav2Vec2(),
     wav2vec2.Pretraining(),
     wav2vec2.Wav2Vec2(),
     ctc.Hubert(),
     wav2vec2.Hubert(),
+    wavlm.WavLm(),
     speech_to_text.Speech2Text(),
 ]
 
@@ -48,7 +56,11 @@ def table_of(config: Settings, names: Collection[str] = ()) -> Table:
 def table_for(job: Export) -> Table:
     """Return the table that fits the checkpoint best."""
     structure = Structure(job.checkpoint.weights)
-    if not (tables := [t for t in TABLES if t.family in structure.families.get("", ()) and t.serves(job)]):
+    # A fork has the class of the family that it builds on only if it is read as that one.
+    as_stock = job.settings.get("arch") in REGISTERED_NAMES["arch"] and structure.name
+    name = structure.main and structure.main.name
+    tables = [t for t in TABLES if t.family.name == name] or [t for t in TABLES if t.family.name == as_stock]
+    if not (tables := [t for t in tables if t.serves(job)]):
         what = job.settings.get("arch") or (structure.main.name if structure.main else "kind")
         raise UpgradeError(f"transformers has no class for a model of its architecture ({what}).")
     before = job.foreign.get("config", {}).get("model_type")

@@ -37,12 +37,19 @@ class Import:
     foreign: dict[str, Any] = field(default_factory=dict)
     # The new place of each row that was moved.
     moved_rows: dict[int, int] = field(default_factory=dict)
+    # Whose vocabulary to read where the tokenizer has several, if not the one that it names.
+    language: str = ""
+    _documents: dict[str, Any] = field(default_factory=dict)
+    # Other entries for the fairseq file.
+    beside: dict[str, Any] = field(default_factory=dict)
 
     def document(self, name: str) -> Any:
         """Empty if the folder lacks it."""
         path = os.path.join(self.folder, name)
         self.checkpoint.companions.append(path)
-        return read_json(path) if os.path.exists(path) else {}
+        if name not in self._documents:
+            self._documents[name] = read_json(path) if os.path.exists(path) else {}
+        return self._documents[name]
 
     def recorded_rows(self, name: str) -> LazyTensor | None:
         """Take from our record the rows of a tensor that the export left out."""
@@ -72,6 +79,9 @@ class Export:
     documents: dict[str, Any] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
     parts: list[Part] = field(default_factory=list)
+    # More files of tensors by name, and the entries of the fairseq file that they stand for.
+    beside: dict[str, Weights] = field(default_factory=dict)
+    taken: list[str] = field(default_factory=list)
     # The other files that were read for it.
     inputs: list[str] = field(default_factory=list)
 

@@ -1,4 +1,4 @@
-"""`transformer_lm`: XGLM with sinusoidal positions, and OPT with learned ones."""
+"""`transformer_lm`: XGLM with sinusoidal positions, and OPT and BioGPT with learned ones."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ...options import flag_name
 from ..framing import BOS, EOS, framing_of
 from .generation import NO_PADDING
 from .jobs import GENERATION, Export, Import
-from .table import SPECIAL_IDS, LayerShapes, Table, layer_of, layers, modules
+from .table import ENCODER_KEYS, SPECIAL_IDS, LayerShapes, Table, layer_of, layers, modules
 from .tokenizer import add_tokenizer
 
 _PROJECTIONS = {f"decoder.project_{end}_dim.weight": f"model.decoder.project_{end}.weight" for end in ("in", "out")}
@@ -57,18 +57,18 @@ class Xglm(Table):
         return {TARGET: self.embedding[0], **inside, **self.around(settings), OUTPUT: self.embedding[1]}
 
     def shapes(self, config: Settings) -> LayerShapes:
-        width, inner = config[self.keys["decoder_embed_dim"]], config["ffn_dim"]
+        width, inner = config[self.keys["decoder_embed_dim"]], config[self.keys["decoder_ffn_embed_dim"]]
         outer = config.get("word_embed_proj_dim") or width
         return {
             **{"*.fc1": (inner, width), "*.fc2": (width, inner)},
             **{"*.project_in": (width, outer), "*.project_out": (outer, width)},
-            "*{embed_tokens,lm_head}": (config.get("vocab_size"), outer),
+            "*{embed_tokens,lm_head,output_projection}": (config.get("vocab_size"), outer),
             "*.embed_positions": (config["max_position_embeddings"] + POSITION_OFFSET, width),
             "*": (width, width),
         }
 
     def settings_of(self, config: Settings) -> dict[str, Any]:
-        widths = dict.fromkeys(("decoder_input_dim", "decoder_output_dim"), config["d_model"])
+        widths = dict.fromkeys(("decoder_input_dim", "decoder_output_dim"), config[self.keys["decoder_embed_dim"]])
         return {**widths, "no_scale_embedding": not config["scale_embedding"]}
 
     def task_of(self, job: Import, vocabulary: Vocabulary | None) -> dict[str, Any]:
@@ -137,3 +137,27 @@ class Opt(Xglm):
             "_remove_final_layer_norm": removed,
             "bos_token_id": _first_id(job.settings),
         }
+
+
+class BioGpt(Opt):
+    kind, model, architecture = "biogpt", "BioGptForCausalLM", "transformer_lm_gpt"
+    keys = {**Xglm.keys, **{key.replace("encoder", "decoder"): theirs for key, theirs in ENCODER_KEYS.items()}}
+    optional_keys = {
+        **Xglm.optional_keys,
+        **{"dropout": "hidden_dropout_prob", "attention_dropout": "attention_probs_dropout_prob"},
+    }
+    always, fixed, defaults = {**Xglm.always, "decoder_learned_pos": True}, Xglm.fixed, Xglm.defaults
+    # The class has no use for its layer_norm_eps.
+    read_keys = ("scale_embedding", "layer_norm_eps")
+    base, bare = "biogpt.", "embed_tokens|embed_positions|layers|layer_norm"
+    embedding = ("biogpt.embed_tokens.weight", "output_projection.weight")
+
+    def around(self, settings: Settings) -> dict[str, str]:
+        positions = {"decoder.embed_positions.weight": "biogpt.embed_positions.weight"}
+        return {**positions, **modules({"decoder.layer_norm": "biogpt.layer_norm"})}
+
+    def settings_of(self, config: Settings) -> dict[str, Any]:
+        return Xglm.settings_of(self, config)
+
+    def config_of(self, job: Export) -> dict[str, Any]:
+        return Xglm.config_of(self, job)

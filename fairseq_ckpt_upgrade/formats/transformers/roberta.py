@@ -1,4 +1,4 @@
-"""RoBERTa and XLM-R."""
+"""RoBERTa and XLM-R, with their norms after each block or before it."""
 
 from __future__ import annotations
 
@@ -15,16 +15,14 @@ from .jobs import CONFIG, Export, Import
 from .table import ENCODER_KEYS, SPECIAL_IDS, LayerShapes, Table, layers, modules, same
 from .tokenizer import add_tokenizer
 
-_WORDS, _POSITIONS, _TYPES = (f"roberta.embeddings.{x}_embeddings.weight" for x in ("word", "position", "token_type"))
+_WORDS, _POSITIONS, _TYPES = (f"embeddings.{x}_embeddings.weight" for x in ("word", "position", "token_type"))
+_NORM = "layernorm_embedding"
 _OUR_POSITIONS = f"{STACK}embed_positions.weight"
-_COPIES = {"lm_head.decoder.weight": _WORDS, "lm_head.decoder.bias": "lm_head.bias"}
 _LAYER = {
     **{f"self_attn.{name[0]}_proj": f"attention.self.{name}" for name in ("query", "key", "value")},
     "self_attn.out_proj": "attention.output.dense",
-    "self_attn_layer_norm": "attention.output.LayerNorm",
     "fc1": "intermediate.dense",
     "fc2": "output.dense",
-    "final_layer_norm": "output.LayerNorm",
 }
 
 
@@ -56,13 +54,16 @@ class Roberta(Table):
         {"layer_norm_eps": 1e-12},
     )
     base, bare = "roberta.", "embeddings|encoder|pooler"
-    embedding: tuple[str, ...] = (_WORDS, "lm_head.decoder.weight")
+    embedding: tuple[str, ...] = (base + _WORDS, "lm_head.decoder.weight")
+    # The norms of a layer, and those around the layers.
+    norms = {"self_attn_layer_norm": "attention.output.LayerNorm", "final_layer_norm": "output.LayerNorm"}
+    around = {_NORM: "embeddings.LayerNorm"}
 
     def pairs(self, settings: Settings) -> dict[str, str]:
-        stack = layers(_LAYER, settings["encoder_layers"], theirs="encoder.layer")
+        stack = layers({**_LAYER, **self.norms}, settings["encoder_layers"], theirs="encoder.layer")
         return {
-            **{SHARE_HEAD.name: _WORDS, _OUR_POSITIONS: _POSITIONS},
-            **modules({"layernorm_embedding": "embeddings.LayerNorm", **stack}, STACK, self.base),
+            **{SHARE_HEAD.name: self.base + _WORDS, _OUR_POSITIONS: self.base + _POSITIONS},
+            **modules({**self.around, **stack}, STACK, self.base),
             **modules(same(("lm_head.dense", "lm_head.layer_norm")), "encoder."),
             **{"encoder.lm_head.bias": "lm_head.bias", SHARE_HEAD.alias: self.embedding[-1]},
         }
@@ -82,13 +83,14 @@ class Roberta(Table):
             raise UpgradeError(
                 f"its layers use {config['hidden_act']} and its head gelu, and fairseq has one for both."
             )
-        return dict.fromkeys(("max_positions", "tokens_per_sample"), config[self.needs[0]] - POSITION_OFFSET)
+        lengths = dict.fromkeys(("max_positions", "tokens_per_sample"), config[self.needs[0]] - POSITION_OFFSET)
+        return {**lengths, _NORM: _NORM in self.around}
 
     def on_import(self, job: Import) -> None:
         job.left.pop("lm_head.decoder.bias", None)
-        if _TYPES in job.left:
+        if types := job.left.get(self.base + _TYPES):
             job.foreign["positions"] = job.weights[_OUR_POSITIONS]
-            job.weights[_OUR_POSITIONS] = _with_token_type(job.foreign["positions"], job.left[_TYPES])
+            job.weights[_OUR_POSITIONS] = _with_token_type(job.foreign["positions"], types)
 
     def task_of(self, job: Import, vocabulary: Vocabulary | None) -> dict[str, Any]:
         return {"task": "masked_lm", "criterion": "masked_lm"}
@@ -108,12 +110,14 @@ class Roberta(Table):
 
     def on_export(self, job: Export) -> None:
         weights, had = job.weights, () if self.mark else job.foreign.get("names", ())
-        positions, before, types = weights[_POSITIONS], job.foreign.get("positions"), weights.get(_TYPES)
+        table, of_types = self.base + _POSITIONS, self.base + _TYPES
+        positions, before, types = weights[table], job.foreign.get("positions"), weights.get(of_types)
         if before and types and _with_token_type(before, types).read() == positions.read():
-            weights[_POSITIONS] = before
+            weights[table] = before
         else:
-            weights[_TYPES] = LazyTensor.zeros(positions.dtype, (types.shape[0] if types else 1, positions.shape[1]))
-        weights.update({copy: weights.pop(copy, weights[name]) for copy, name in _COPIES.items() if copy in had})
+            weights[of_types] = LazyTensor.zeros(positions.dtype, (types.shape[0] if types else 1, positions.shape[1]))
+        copies = {"lm_head.decoder.weight": self.base + _WORDS, "lm_head.decoder.bias": "lm_head.bias"}
+        weights.update({copy: weights.pop(copy, weights[name]) for copy, name in copies.items() if copy in had})
 
     def add_files(self, job: Export) -> None:
         if not add_tokenizer(job, ["source"], framing_of(job.settings)):
@@ -126,3 +130,25 @@ class XlmRoberta(Roberta):
     def suits(self, job: Export) -> bool:
         multilingual = job.sentencepiece_model or job.settings.get("task") == "multilingual_masked_lm"
         return bool(multilingual) or job.shape(SHARE_HEAD.name)[0] == 250002
+
+
+class XlmRobertaXl(XlmRoberta):
+    kind, model, architecture = "xlm-roberta-xl", "XLMRobertaXLForMaskedLM", "roberta_prenorm"
+    always = {**Roberta.always, "encoder_normalize_before": True}
+    defaults = {"layer_norm_eps": 1e-5}
+    norms = {"self_attn_layer_norm": "attention.self_attn_layer_norm", "final_layer_norm": "LayerNorm"}
+    around = {"layer_norm": "encoder.LayerNorm"}
+
+    def serves(self, job: Export) -> bool:
+        return not (job.settings.get(_NORM) or f"{STACK}{_NORM}.weight" in job.checkpoint.weights)
+
+
+class PreLayerNorm(Roberta):
+    kind, model, base = "roberta-prelayernorm", "RobertaPreLayerNormForMaskedLM", "roberta_prelayernorm."
+    always, bare = {**Roberta.always, "encoder_normalize_before": True}, f"{Roberta.bare}|LayerNorm"
+    embedding: tuple[str, ...] = (base + _WORDS, Roberta.embedding[1])
+    norms = {"self_attn_layer_norm": "attention.LayerNorm", "final_layer_norm": "intermediate.LayerNorm"}
+    around = {**Roberta.around, "layer_norm": "LayerNorm"}
+
+    def serves(self, job: Export) -> bool:
+        return not XlmRobertaXl().serves(job)

@@ -50,7 +50,11 @@ def tokens_of(job: Import, side: str) -> dict[int, str]:
         pairs = listed.items() if isinstance(listed, dict) else ((entry[0], row) for row, entry in enumerate(listed))
         tokens = {row: token for token, row in pairs}
         return {**tokens, **{added["id"]: added["content"] for added in whole.get("added_tokens", ())}}
-    tokens = {row: token for token, row in job.document("vocab.json").items()}
+    listed = job.document("vocab.json")
+    if any(isinstance(each, dict) for each in listed.values()):  # one for each language
+        listed = listed.get(job.language or job.document(TOKENIZER_CONFIG).get("target_lang"), {})
+        return {row: token for token, row in listed.items()}
+    tokens = {row: token for token, row in listed.items()}
     name = tokenizer_class(job)
     if tokens and (name.startswith("M2M100") or (job.config["model_type"] == "m2m_100" and name == "None")):
         # That tokenizer has the languages in its code.

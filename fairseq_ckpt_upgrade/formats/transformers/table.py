@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from typing import Any, Dict, Optional, Tuple
 
@@ -34,6 +35,7 @@ ROUTING = frozenset(
         "moe_eom",
     ]
 )
+_ANY_TASK = {"data": ".", "seed": 1, "criterion": "cross_entropy", "dataset_impl": None}
 # By a glob of modules, the shape of the weight. The first glob that matches counts, and None is any length.
 LayerShapes = Dict[str, Tuple[Optional[int], ...]]
 
@@ -149,6 +151,10 @@ class Table:
     def task_of(self, job: Import, vocabulary: Vocabulary | None) -> dict[str, Any]:
         """Return the rest of a run's settings, for a folder that we did not export."""
         raise NotImplementedError
+
+    def run_of(self, job: Import, vocabulary: Vocabulary | None) -> dict[str, Any]:
+        """Return the entry that holds the settings, for a folder that we did not export."""
+        return {"args": Namespace(**{**job.settings, **_ANY_TASK, **self.task_of(job, vocabulary)})}
 
     def restated(self, job: Import, trainer_state: dict[str, Any]) -> dict[str, Any]:
         """Our record's settings, in which config.json has the last word."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -20,6 +21,7 @@ from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import utils as distributed_utils
 from omegaconf import OmegaConf, open_dict
 
+from ...catalog.forks import LATER_FIELDS, SameAs
 from ...errors import UpgradeError
 from .patching import Overlay, Patch, apply_patches, assign, wrap
 
@@ -206,7 +208,33 @@ def _keep_final_norms_in_averages() -> None:
             original(self, {**versions, **state_dict}, *arguments, **keywords)
 
 
+def _supply_later_fields() -> None:
+    """A fork passes its own dataclass to fairseq's modules, which may read settings that it is too old to have."""
+
+    def patch(path: str, fields: dict[str, Any]) -> None:
+        module, _, name = f"fairseq.{path}".rpartition(".")
+
+        @wrap(getattr(importlib.import_module(module), name), "__init__", ["self"])
+        def construct(original: Any, self: Any, *arguments: Any, **keywords: Any) -> None:
+            cfg = arguments[0] if arguments else keywords.get("cfg", keywords.get("args"))
+            lacking = {
+                key: getattr(cfg, value.setting) if isinstance(value, SameAs) else value
+                for key, value in fields.items()
+                if not hasattr(cfg, key)
+                and (not isinstance(value, SameAs) or getattr(cfg, "_name", None) == value.only_for)
+            }
+            if lacking and cfg is not None:
+                with open_dict(cfg) if OmegaConf.is_config(cfg) else contextlib.nullcontext():
+                    for key, value in lacking.items():
+                        setattr(cfg, key, value)
+            original(self, *arguments, **keywords)
+
+    for path, fields in LATER_FIELDS.items():
+        patch(path, fields)
+
+
 PATCHES = (
+    Patch("settings that a fork's dataclass predates", _supply_later_fields),
     Patch("the final norms of an EMA", _keep_final_norms_in_averages),
     Patch("numpy's old names", _restore_numpy_names),
     Patch("broadcasts between ranks", _trust_own_broadcasts),
