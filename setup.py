@@ -56,7 +56,16 @@ setup(
     ],
     extras_require={
         **runpy.run_path(str(PACKAGE / "extras.py"))["EXTRAS"],
-        "test": ["pytest", "pytest-xdist", "hypothesis", "ctranslate2", "subword-nmt", "soundfile", "editdistance"],
+        "test": [
+            "pytest",
+            "pytest-xdist",
+            "hypothesis",
+            "ctranslate2",
+            "subword-nmt",
+            "soundfile",
+            "editdistance",
+            "onnxscript",
+        ],
     },
     entry_points={"console_scripts": ["fairseq-ckpt-upgrade = fairseq_ckpt_upgrade.commands.main:main"]},
     cmdclass={"build_py": BuildWithStartupHook},

@@ -4,66 +4,95 @@ import dataclasses
 import re
 import shlex
 import shutil
+import subprocess
 
 import pytest
-from support import legacy
+from support import legacy, manual, scripts
 from support.commands import fairseq, tool
-from support.legacy import MBART, ROOT
+from support.legacy import ROOT
 from support.processes import run
+from support.serving import Server
 
 from fairseq_ckpt_upgrade.catalog.published import PUBLISHED
 from fairseq_ckpt_upgrade.catalog.rules.index import BUILT_IN
+from fairseq_ckpt_upgrade.commands.main import COMMANDS
 from fairseq_ckpt_upgrade.options import Options
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+ELSEWHERE = {("README.md", "text"), ("README.md", "sh"), ("forks.md", "py"), ("architecture.md", ""), ("parts.md", "")}
 
 
 def _execute(source):
     exec(source, {"__name__": "example"})
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if re.search("```(sh|python)", page.read_text())], ids=lambda page: page.name
-)
-def test_examples_run(page, data, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in ("model.pt", "dict.txt"):
-        shutil.copy(MBART / name, name)
-    for code in ("en_XX", "es_XX"):
-        shutil.copy(MBART / "text" / f"valid.en_XX-es_XX.{code}", f"train.spm.{code}")
-    shutil.copytree(ROOT / "user_dir_example", "user_dir_example")
-    shutil.copytree(legacy.ZOO / "wav2vec2_ctc_0102", "speech")
-    shutil.copytree(legacy.DATA / "split" / "megatron_2021", "megatron", ignore=shutil.ignore_patterns("reference.pt"))
-    tool("reshard", legacy.DATA / "stored_v1" / "run.pt", "-o", "checkpoints/checkpoint_last.pt", "--world-size", 2)
-    flags = [
-        *legacy.finetuning(data)[1:],
-        "--max-update",
-        1,
-        "--save-dir",
-        "unused",
-        "--no-save",
-        "--disable-validation",
-    ]
+@pytest.fixture(scope="module")
+def furnished(tmp_path_factory):
+    return manual.furnish(tmp_path_factory.mktemp("manual"))
+
+
+def _blocks(page):
+    return re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def _run_line(line, values):
+    program, *words = (word for each in shlex.split(line) for word in values.get(each, [each]))
+    if program == "fairseq-ckpt-upgrade" and words != ["doctor"]:
+        tool(*words)
+    elif program == "fairseq-train":
+        assert "Loaded checkpoint" in fairseq("train", *words, patches=None if "--user-dir" in words else "stock")
+    elif program in ("FAIRSEQ_CKPT_UPGRADE=1", "fairseq-ckpt-upgrade"):
+        subprocess.run(line, shell=True, check=True)
+    elif program == "make":
+        assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
+    else:  # it installs, so the version matrix runs it
+        assert line in re.sub(r" -q| --python [\d.]+", "", (ROOT / ".ci" / "matrix").read_text())
+
+
+def _assert_prints(session):
+    """A `…` stands for any text, or for any lines."""
+    command, _, shown = session.partition("\n")
+    prompt, program, *words = shlex.split(command)
+    assert (prompt, program) == ("$", "fairseq-ckpt-upgrade")
+    printed = tool(*words, status=2 if shown.startswith(f"{program}: ") else 0)
+    if not re.fullmatch(".*".join(map(re.escape, shown.replace("…\n", "…").split("…"))), printed, re.DOTALL):
+        pytest.fail(f"{command} printed:\n{printed}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if _blocks(page)], ids=lambda page: page.name)
+def test_examples_run_and_print_what_is_shown(page, furnished, data, tmp_path, monkeypatch, request):
+    monkeypatch.chdir(shutil.copytree(furnished, tmp_path / "manual"))
+    flags = [*legacy.finetuning(data)[1:], "--max-update", 1, "--no-save", "--disable-validation"]
     if page.name in ("resuming.md", "bridges.md"):  # they keep the state of a run without smoothing
         del flags[flags.index("--label-smoothing") : flags.index("--label-smoothing") + 2]
     if page.name == "bridges.md":
         flags += ["--criterion", "cross_entropy"]
-    values = {"$DATA": [data], "$FLAGS": flags}
-    for language, source in re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.DOTALL):
+    request.addfinalizer((server := Server()).stop)
+    link = server.offer("/mbart.cc25.v2.tar.gz", (furnished / "mbart.cc25.v2.tar.gz").read_bytes())
+    values = {"$DATA": [data], "$FLAGS": [*flags, "--save-dir", "unused"], "$LINK": [link]}
+    for language, source in _blocks(page):
         if language == "python":
             run(_execute, source, patches=None)
-        for line in source.replace("\\\n", " ").splitlines() if language == "sh" else ():
-            program, *words = (word for each in shlex.split(line) for word in values.get(each, [each]))
-            if program == "fairseq-ckpt-upgrade":
-                tool(*words)
-            elif program == "fairseq-train":
-                assert "Loaded checkpoint" in fairseq(
-                    "train", *words, patches=None if "--user-dir" in words else "stock"
-                )
-            elif program == "make":
-                assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
-            elif not source.startswith("uv venv"):  # the version matrix takes that block from the README
-                assert line in re.sub(r" -q| --python [\d.]+", "", (ROOT / ".ci" / "matrix").read_text())
+        elif language == "console":
+            _assert_prints(source)
+        elif source.startswith("source recipes/"):
+            assert "finetune from" in scripts.bash(source.replace("scratch/", f"{tmp_path}/"), cwd=ROOT)
+        elif language == "sh" and not source.startswith("uv venv"):  # the version matrix takes that block as it is
+            for line in source.replace("\\\n", " ").splitlines():
+                _run_line(line, values)
+        else:  # the demo's output, the example's family and the diagrams have tests of their own, or need none
+            assert (page.name, language) in ELSEWHERE
+
+
+def test_the_table_of_options_is_the_parsers():
+    rows = re.findall(r"^\| (`--.*) \| (`[a-z]+`, .*) \|$", (ROOT / "docs" / "commands.md").read_text(), re.MULTILINE)
+    helps = {name: tool(name, "--help").split() for name in COMMANDS}
+    assert len(rows) == 7
+    for options, commands in rows:
+        for option in re.findall("`(--[a-z-]+)`", options):
+            assert [name for name in COMMANDS if option in helps[name]] == re.findall(r"\w+", commands), option
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
