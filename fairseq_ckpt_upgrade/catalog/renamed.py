@@ -20,6 +20,10 @@ INITIALISING = (
     *(form.format(stack) for form in ("{}_embed_path", "load_pretrained_{}_from") for stack in ("encoder", "decoder")),
     "pretrained_xlm_checkpoint",
 )
+NAMING_CHECKPOINTS = (
+    *("finetune_from_model", "restore_file", "continue_once", "ema_seed_model", "path", "lm_path", "w2v_path"),
+    *("pretrained_checkpoint", *(key for key in INITIALISING if not key.endswith("embed_path"))),
+)
 
 
 def todays_architecture(name: Any) -> str | None:

@@ -20,7 +20,7 @@ from fairseq.dataclass import initialize
 from fairseq.file_io import PathManager
 from omegaconf import OmegaConf
 
-from ..catalog.renamed import INITIALISING
+from ..catalog.renamed import NAMING_CHECKPOINTS
 from ..checkpoint.objects import map_values
 from ..errors import UpgradeError
 from ..formats.fairseq_file.shards import Disk, shard_path
@@ -28,9 +28,6 @@ from ..sources.links import is_link, public, set_aside
 from ..sources.location import fetched, locate, unpacked
 from .compat.patching import Patch, wrap
 
-# fairseq's settings that name a checkpoint.
-_NAMING = {"finetune_from_model", "restore_file", "continue_once", "ema_seed_model", "path", "lm_path", "w2v_path"}
-_NAMING |= {"pretrained_checkpoint", *(key for key in INITIALISING if not key.endswith("embed_path"))}
 # Each link in the settings that we have handed to fairseq, with whether a user has named it too.
 _named_by_user: dict[str, bool] = {}
 
@@ -85,7 +82,7 @@ def local_path(path: str) -> str:
 def _set_tokens_aside(settings: Any) -> None:
     """fairseq logs its settings, and stores them in every save. It divides a --path with links at `|`."""
     for key, value in (OmegaConf.to_container(settings) if OmegaConf.is_config(settings) else dict(settings)).items():
-        if key in _NAMING and isinstance(value, str):
+        if key in NAMING_CHECKPOINTS and isinstance(value, str):
             names = re.split(r"\||:(?=(?:https?|hf)://)", value) if key == "path" else [value]
             if any(map(is_link, names)):
                 settings[key] = "|".join(map(set_aside, names))

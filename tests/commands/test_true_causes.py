@@ -96,7 +96,7 @@ def test_a_full_disk_under_the_tokenizer(tmp_path):
     )
     pieces = [line.partition("\t")[0] for line in prefix.with_suffix(".vocab").read_text().splitlines()[3:]]
     folder = made_up.copied(legacy.MBART, tmp_path / "in")
-    made_up.write_dictionary(folder / "dict.txt", made_up.words(50, pieces))
+    made_up.write_dictionary(folder / "dict.txt", [*pieces, *(f"madeupword{n:04}" for n in range(50 - len(pieces)))])
     words = ["export", folder / "model.pt", "--to", "transformers", "--sentencepiece-model", f"{prefix}.model", "-o"]
     tool(*words, tmp_path / "with space")
     assert (tmp_path / "with space" / "tokenizer.json").stat().st_size > 2000

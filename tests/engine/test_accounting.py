@@ -69,7 +69,7 @@ def test_each_standing_of_a_key_in_a_load_an_upgrade_and_an_export(tmp_path):
         moved = content["fairseq_ckpt_upgrade"].get("moved_settings", {}).get("values")
         assert moved == ({"task.mine": value} if case == "off, where stock stops" else None)
         words = ["export", paths[case], "-o", tmp_path / "hf", "--to", "transformers", "--dry-run"]
-        assert exports or key in refusal(*words)
+        assert exports or key in refusal(*words).replace("-", "_")
         tool(*words, *([] if exports else ["--set", f"{key}=None"]))
     loading = {case: (tmp_path / "out" / paths[case].name,) for case, row in TABLE.items() if row[3] is not False}
     assert all(text.startswith("LOADED") for text in run_each(_told, loading, patches="stock").values())
@@ -78,8 +78,7 @@ def test_each_standing_of_a_key_in_a_load_an_upgrade_and_an_export(tmp_path):
 def test_one_refusal_lists_all_keys_and_quotes_a_strangers_text(tmp_path):
     path = lm_with(tmp_path / "in", **{"mine": 1, "a b;$(x)": "y", "-z": True}, arch="my_wait_k_model")
     words = ["export", path, "-o", tmp_path / "hf", "--to", "transformers"]
-    offers = [line.rpartition(", pass ")[2] for line in refusal(*words).splitlines()[1:]]
-    tool(*words, *shlex.split(" ".join(offers)))
+    tool(*words, *shlex.split(refusal(*words).rpartition(", pass ")[2]))
 
 
 def _follow_in_python(folder):

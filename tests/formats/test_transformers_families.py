@@ -114,7 +114,7 @@ def test_inspect_says_what_export_does(tmp_path):
             assert form == "fairseq" or all(problem in said for problem in ways[form]["problems"]), path
             assert str(ways[form]["class"] or "") in said
     text = " ".join(tool("inspect", ZOO / "lstm_062" / "model.pt").split())
-    assert "safetensors: yes transformers: no, transformers has no class for a model of its architecture (lstm" in text
+    assert "fairseq: yes transformers: no, transformers has no class for a model of its architecture (lstm" in text
 
 
 def test_pipelines_run_on_the_folders(exported):

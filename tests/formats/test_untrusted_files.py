@@ -217,7 +217,7 @@ def test_a_declared_world_size_has_a_limit(tmp_path):
 
 
 def test_stored_text_stays_text(tmp_path):
-    odd = "x; touch ran $(touch ran) '\x1b[2J\nnext"
+    odd = "x; touch ran $(touch ran) '\x1b[2J\nposing"
 
     def spoil(content):
         vars(content["args"]).update(activation_fn=odd, arch="--help", source_lang="../../up")
@@ -232,7 +232,7 @@ def test_stored_text_stays_text(tmp_path):
         tool("inspect", path, "--json"),
         tool("diff", ZIP, path, "--weights-only", status=1),
     ]
-    assert not any("\x1b" in text or "\nnext" in text for text in printed)
+    assert not any("\x1b" in text or "\nposing" in text for text in printed)
     echoed = subprocess.run(
         ["sh", "-c", f"printf '%s\\n' {flags}"], cwd=tmp_path, capture_output=True, text=True
     ).stdout

@@ -293,7 +293,7 @@ def test_the_flags_that_decoding_suggests_do_load(data, tmp_path):
     words = ["--path", path, "-s", "en_XX", "-t", "es_XX"]
     with pytest.raises(Refused, match="--model-overrides") as refused:
         run(_load_for_decoding, [data, *words])
-    overrides = shlex.split(str(refused.value).rpartition("or ")[2].rstrip(".").replace("NAME", "mbart_large"))
+    overrides = shlex.split(str(refused.value).rpartition(", pass ")[2])
     with pytest.raises(Refused, match="trained with") as refused:
         run(_load_for_decoding, [data, *words, *overrides])
     task = shlex.split(str(refused.value).rpartition("trained with: ")[2])

@@ -12,6 +12,7 @@ from ...catalog.renamed import todays_architecture, todays_task
 from ...catalog.rules.registry import REGISTERED
 from ...catalog.settings import KEYS, STRUCTURAL
 from ...catalog.structure import Structure
+from ...errors import sentence
 from ...options import TOOL
 from ...report import fold, globs_for
 from .changes import with_changes
@@ -146,8 +147,7 @@ def unexplained(model: Model, judged: Collection[str]) -> list[str]:
     lacking, unknown = [e for e in model.found(Standing.LACKING) if e.key not in judged], model.found(*UNKNOWN_AND_ON)
     told = f"it stores settings that we don't know: {'; '.join(map(str, unknown))}."
     if causes and (way := offer(model, judged)):
-        *others, last = causes + ([told] if unknown else [])
-        return [*others, f"{last} {way}"]
+        return [" ".join([causes[0], *map(sentence, causes[1:]), way])]  # the offer names the unknown settings
     if task and causes and tasks.task_of(model.settings) is None:
         causes[-1] += f" If one of fairseq's frames them alike, pass {model.options.setting({'task': 'NAME'})}"
     return (
