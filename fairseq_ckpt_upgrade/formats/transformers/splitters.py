@@ -18,6 +18,8 @@ from .symbols import GOES_ON, WORD_END, with_word_ends
 
 # Above this many symbols, the comparison works on those that its texts can reach.
 _MOST_COMPARED = 20_000
+# An index of all of a large dictionary, beside the parsed model, would be an export's peak of memory.
+_INDEXED_AT_ONCE = 86_000
 _MOSES_ESCAPES = {"'": "&apos;", '"': "&quot;", "&": "&amp;"}
 
 
@@ -89,18 +91,22 @@ class Pieces(Words):
     def __init__(self, symbols: Sequence[str], model: SentencePieceModel) -> None:
         super().__init__(symbols)
         self.model, self.path = model, model.path
-        proto, rows = model.parsed(), {symbol: row for row, symbol in enumerate(symbols)}
+        proto = model.parsed()
         self.trainer, self.normalizer = (
             type(spec).FromString(spec.SerializeToString()) for spec in (proto.trainer_spec, proto.normalizer_spec)
         )
         # Each row's score, or NaN if it is no piece; the pieces that are one letter; how many pieces have no row.
-        self.scores, self.letters, self.rowless = array("f", [math.nan]) * len(symbols), set(), 0
-        for each in proto.pieces:
-            if each.type not in (each.CONTROL, each.UNKNOWN):
-                if (piece := each.piece) in rows:
-                    self.scores[rows[piece]] = each.score
-                self.rowless += piece not in rows
-                self.letters.update([piece] if len(piece) == 1 else [])
+        self.scores, self.letters = array("f", [math.nan]) * len(symbols), set()
+        for start in range(0, len(symbols), _INDEXED_AT_ONCE):
+            rows, count = {s: row for row, s in enumerate(symbols[start : start + _INDEXED_AT_ONCE], start)}, 0
+            for each in proto.pieces:
+                if each.type not in (each.CONTROL, each.UNKNOWN):
+                    if (piece := each.piece) in rows:
+                        self.scores[rows[piece]] = each.score
+                    self.letters.update([piece] if len(piece) == 1 else [])
+                    count += 1
+            rows.clear()
+        self.rowless = count - sum(not math.isnan(score) for score in self.scores)
 
     @property
     def is_bpe(self) -> bool:
