@@ -108,3 +108,19 @@ def published_by_name(name: str) -> PublishedModel | None:
 
 def recognise_published(settings: Mapping[str, Any], names: Collection[str], rows: int) -> PublishedModel | None:
     return next((family for family in PUBLISHED if family.describes(settings, names, rows)), None)
+
+
+def is_run_by_hub(settings: Mapping[str, Any]) -> bool:
+    """True for a BART under `translation` whose texts begin with <s>, as `BARTModel.sample` gives them."""
+    is_bart = str(settings.get("arch")).startswith("bart_")
+    return is_bart and settings.get("task") == "translation" and bool(settings.get("prepend_bos"))
+
+
+def as_it_is_run(settings: Mapping[str, Any], rows: int) -> dict[str, Any]:
+    """Return the settings with `prepend_bos` for a finetune of a published BART, unless they have their own.
+
+    fairseq documents `BARTModel.sample` for those, and bart.large.cnn writes nonsense without its <s>.
+    """
+    marked = {**settings, "prepend_bos": True}
+    published = any(each.word_count == rows for each in PUBLISHED if "bart_" in each.architectures)
+    return marked if published and settings.get("prepend_bos") is None and is_run_by_hub(marked) else {**settings}

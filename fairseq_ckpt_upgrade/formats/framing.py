@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..catalog import tasks
+from ..catalog.published import is_run_by_hub
 from ..catalog.renamed import todays_task
 from ..catalog.settings import deciding
 from ..catalog.sizes import Settings
@@ -68,7 +69,7 @@ def framing_of(settings: Settings) -> Framing | None:
     """Return the framing of the stored task. None if we don't know how that task places its tokens."""
     task = todays_task(settings)
     if task in ("translation", "translation_from_pretrained_xlm"):
-        return Framing(_PLAIN, _PLAIN)
+        return Framing(_SENTENCE, _SENTENCE, pair=_PAIR) if is_run_by_hub(settings) else Framing(_PLAIN, _PLAIN)
     if task == tasks.MULTILINGUAL:
         return _multilingual(settings)
     # A pretrained mBART is framed as the task that finetunes and runs it.

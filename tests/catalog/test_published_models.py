@@ -69,7 +69,7 @@ def test_there_and_back(name, tmp_path):
     checking += ["--text", tmp_path / "text"]
     _assert_checked(tool("export", ours / "model.pt", "-o", tmp_path / "again", "--to", "transformers", *checking), 5)
     assert_same_tensors(tmp_path / "again", download)
-    text = TEXT + " Ｚürich, 東京 <mask>"
+    text = TEXT + " Ｚürich, 東京" + (" <mask>" if "xlm" in name else "")  # this BART has no row for <mask>
     first, again = (transformers.AutoTokenizer.from_pretrained(folder) for folder in (download, tmp_path / "again"))
     assert first(text).input_ids == again(text).input_ids
     if "bart" in name:

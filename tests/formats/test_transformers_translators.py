@@ -7,8 +7,10 @@ from pathlib import Path
 import ctranslate2
 import pytest
 import torch
+import transformers
+from support import made_up
 from support import transformers_draws as draws
-from support.made_up import write_dictionary
+from support.commands import tool
 from support.processes import run
 
 NORM_FIRST, TIED = "--encoder-normalize-before --decoder-normalize-before", "--share-all-embeddings"
@@ -44,7 +46,7 @@ def _judge(flags, seed):
     source = draws.Text(draw, "unigram", "source")
     target = source if TIED in flags else draws.Text(draw, "bpe", "target")
     for code, text in (("de_DE", source), ("en_XX", target)):
-        write_dictionary(Path(f"m/dict.{code}.txt"), text.symbols)
+        made_up.write_dictionary(Path(f"m/dict.{code}.txt"), text.symbols)
     model, task = draws.built(draw, f"--arch transformer {SIZES} {flags}".split(), _eager_to_end)
     theirs, tokenizer = draws.exported(draw, source, target)
     assert type(theirs).__name__ == f"{MODELS[flags]}ForConditionalGeneration"
@@ -85,3 +87,26 @@ def _judge_each(root):
 @pytest.mark.slow
 def test_folders_search_as_fairseq_does_and_score_alike_in_ctranslate2(tmp_path):
     run(_judge_each, tmp_path, patches="stock")
+
+
+def _by_the_hub(folder):
+    from fairseq.models.bart import BARTModel
+
+    bart = BARTModel.from_pretrained(str(folder), bpe=None).eval()
+    for module in bart.modules():
+        module.can_use_fastpath = False
+    source = bart.task.source_dictionary.encode_line("<s> w5 w900 w7", add_if_not_exist=False).long()
+    return source.tolist(), bart.generate([source], beam=1, max_len_b=5)[0][0]["tokens"].tolist()
+
+
+def test_a_finetune_of_a_published_bart_begins_with_bos_as_fairseqs_own_interface_does(tmp_path):
+    words = made_up.translation(tmp_path, "--share-all-embeddings", count=50260, arch="bart_large")
+    made_up.built(words, path := tmp_path / "model.pt")
+    source, output = run(_by_the_hub, tmp_path, patches="stock")
+    assert "--check: token ids: agree" in tool("export", path, "-o", tmp_path / "hf", "--to", "transformers", "--check")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")("w5 w900 w7").input_ids == source
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "hf")
+    assert model.generate(torch.tensor([source]), num_beams=1, max_length=7)[0, 1:].tolist() == output
+    assert "[['<s>', *pieces]]" in tool("export", path, "-o", tmp_path / "ct2", "--to", "ctranslate2")
+    tool("export", path, "-o", tmp_path / "plain", "--to", "transformers", "--set", "prepend_bos=False")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "plain")("w5 w900 w7").input_ids == source[1:]

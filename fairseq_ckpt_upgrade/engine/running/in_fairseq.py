@@ -13,6 +13,7 @@ import torch
 from ...catalog.families.heads import HEADS_MODULE
 from ...catalog.families.wav2vec import CTC_MODULE
 from ...catalog.family import LABELS
+from ...catalog.published import as_it_is_run, is_run_by_hub
 from ...catalog.tasks import listed
 from ...checkpoint.settings import read_settings
 from ...errors import UpgradeError, import_extra
@@ -62,6 +63,8 @@ class InFairseq(Runner):
         self.head = heads[0] if heads else None
         self.kinds = (runner.CLASSIFIES, *self._kinds()) if heads else self._kinds()
         self._describe()
+        if any(each.library != self.side.library for each in self.request.sides):  # as an export frames it
+            self.settings = as_it_is_run(self.settings, len(self.symbols.get("source", ())))
 
     def _kinds(self) -> tuple[str, ...]:
         model, name = self.model, self.settings.get("task")
@@ -134,7 +137,7 @@ class InFairseq(Runner):
         if name in _CLASSIFYING:
             rows = [settings.get(key) for key in ("init_token", "separator_token")]
             first, between = ([] if row is None else self.named("source", [row]) for row in rows)
-        elif name.endswith("denoising") or self.kinds[-1] == runner.FILLS:
+        elif name.endswith("denoising") or is_run_by_hub(settings) or self.kinds[-1] == runner.FILLS:
             first, between = [] if language else [BOS], [EOS]
         else:
             return None

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...catalog.families.transformer import LANGUAGE_MODEL, TRANSFORMER
+from ...catalog.published import as_it_is_run
 from ...catalog.settings import deciding
 from ...catalog.structure import Structure
 from ...checkpoint.symbols import SPECIALS, Vocabulary
@@ -94,7 +95,7 @@ def fit(checkpoint: Checkpoint, vocabularies: Mapping[str, Vocabulary], quantiza
         raise UpgradeError("CTranslate2 needs the symbol of each row, and they are not known. Pass --from-dict.")
     if layout.problems:
         raise UpgradeError(*layout.problems)
-    framing = framing_of(settings)
+    framing = framing_of(as_it_is_run(settings, rows["target"]))
     assert framing
     folder = Folder(
         {stack: _stack(settings, stack) for stack in _STACKS[family]},

@@ -15,6 +15,7 @@ from ...catalog.families.transformer import IN_PARALLEL, OUTPUT, SHARE_ALL, SOUR
 from ...catalog.family import pattern
 from ...catalog.languages import M2M_100
 from ...catalog.parts import has_experts
+from ...catalog.published import as_it_is_run
 from ...catalog.sizes import Settings
 from ...checkpoint.symbols import MASK, Vocabulary, language_code
 from ...errors import UpgradeError
@@ -158,7 +159,8 @@ class Bart(Table):
             return {"task": self.usual_task}
         masked = vocabulary is None or MASK in vocabulary.tail
         if not (codes := list(vocabulary.codes if vocabulary else ())):
-            return {"task": "denoising" if masked else "translation", "source_lang": "source", "target_lang": "target"}
+            found = {"task": "denoising" if masked else "translation", "source_lang": "source", "target_lang": "target"}
+            return found if masked or self.kind != "bart" else {**found, "prepend_bos": symbols.begins_with_bos(job)}
         stated = job.document(symbols.TOKENIZER_CONFIG)
         source, target = (language_code(str(stated.get(a) or stated.get(b))) for a, b in symbols.LANGUAGE_KEYS)
         if source not in codes:
@@ -183,7 +185,7 @@ class Bart(Table):
         for stack, side in zip(STACKS, SIDES):
             if self.skipped_rows is not None and not settings.get(f"{stack}_learned_pos"):
                 settings[f"max_{side}_positions"] = min(settings[f"max_{side}_positions"], _MOST_POSITIONS)
-        return settings
+        return as_it_is_run(settings, job.shape(SOURCE)[0])
 
     def obstacles(self, job: Export) -> list[str]:
         widths = {name: job.shape(name)[-1] for name in (SOURCE, TARGET, OUTPUT) if name in job.checkpoint.weights}

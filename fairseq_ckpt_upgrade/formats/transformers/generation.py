@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from ...catalog.published import is_run_by_hub
 from ...checkpoint.symbols import SPECIALS
-from ..framing import EOS, PAD, TARGET_TAG, Framing, run_languages
+from ..framing import BOS, EOS, PAD, TARGET_TAG, Framing, run_languages
 from .jobs import CONFIG, GENERATION, Export
 from .table import SPECIAL_IDS
 
@@ -11,6 +12,7 @@ NO_PADDING = {"suppress_tokens": [SPECIALS.index(PAD)]}
 # fairseq's beam stops once it has as many sentences as it is wide, gives no empty one, and never picks padding.
 _SEARCH = {"num_beams": 5, "early_stopping": True, "min_new_tokens": 1, **NO_PADDING}
 _MOST_TOKENS = 200
+_BY_HUB = "Texts begin with <s>, as in BARTModel.sample. For fairseq-generate's framing, pass --set prepend_bos=False"
 
 
 def _row(job: Export, token: str) -> int | None:
@@ -32,6 +34,9 @@ def add_generation(job: Export, framing: Framing | None) -> None:
     start, end = start_row(job, framing), _row(job, target[-1]) or SPECIALS.index(EOS)
     ids = {"decoder_start_token_id": start, "eos_token_id": end, "forced_eos_token_id": end}
     ids["forced_bos_token_id"] = _row(job, TARGET_TAG) if target[0] == TARGET_TAG else None
+    if is_run_by_hub(job.settings):
+        ids["forced_bos_token_id"] = SPECIALS.index(BOS)
+        job.report.notes.append(_BY_HUB)
     # transformers counts the first and the last token too.
     length = min(_MOST_TOKENS, job.settings["max_target_positions"] - 1) + 2
     generation = {**SPECIAL_IDS, **{key: row for key, row in ids.items() if row is not None}, "max_length": length}

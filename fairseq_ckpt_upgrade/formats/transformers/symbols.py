@@ -102,3 +102,11 @@ def read_vocabulary(job: Import, side: str, rows: int, spelling: str) -> Vocabul
             tail = family.tail_for(rows) or tail
     spelling = spelling if MASK in tail else "__{}__"
     return Vocabulary(start, tuple(symbols[:start]), tuple(map(spelling.format, codes)), tail)
+
+
+def begins_with_bos(job: Import) -> bool:
+    """True if the folder's tokenizer puts <s> before each text."""
+    if step := job.document("tokenizer.json").get("post_processor"):
+        first = (step.get("single") or [{}])[0].get("SpecialToken", {})
+        return bool(step.get("type") == "RobertaProcessing" or first.get("id") == SPECIALS[0])
+    return tokenizer_class(job).startswith(("Bart", "Roberta", "None"))
