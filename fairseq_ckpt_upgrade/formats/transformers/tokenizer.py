@@ -18,7 +18,7 @@ from .splitters import Unlike, Words, is_ordinary
 from .tokenizer_files import MERGES, PIECES, SIDES_PIECES, Files, Limit, Spec, Writer, writers_for
 
 FILES = (*symbols.FILES, "special_tokens_map.json", PIECES, MERGES, *sum(symbols.OF_SIDE.values(), ()), *SIDES_PIECES)
-Writers = Callable[[Spec], Iterable[Writer]]
+Writers = Callable[[Spec], "Iterable[Writer]"]
 
 
 def refuse_options(job: Export, reason: str, options: Sequence[str] = finding.OPTIONS) -> None:
