@@ -15,9 +15,10 @@ def on_new_ranks(ranks, function, *arguments, patches, **environment):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "call").write_bytes(pickle.dumps((function, arguments)))
         words = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
+        path = os.pathsep.join([os.environ["PYTHONPATH"], os.path.dirname(function.__code__.co_filename)])
         done = subprocess.run(
             [*words, "-m", __name__, folder, str(patches)],
-            env={**os.environ, **environment},
+            env={**os.environ, "PYTHONPATH": path, **environment},
             capture_output=True,
             text=True,
             timeout=240,
