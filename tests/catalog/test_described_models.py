@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from support import legacy, made_up, training
+from support import in_transformers, legacy, made_up, training
 from support.commands import refusal, tool
 from support.legacy import FSDP, ROOT
 from support.processes import Refused, run
@@ -130,3 +130,37 @@ def test_a_users_family_wins_over_a_built_in_one(tmp_path):
     own = "register_family(Family('ours', ('label_embs_concat', 'mask_emb'), architectures=('hubert',)))"
     printed = tool("inspect", legacy.ZOO / "hubert_2021" / "model.pt", *described(tmp_path, more=own))
     assert re.match(r"model +ours ", printed)
+
+
+_NEARLY_STOCK = """
+from fairseq_ckpt_upgrade import register_family
+from fairseq_ckpt_upgrade.families import Family, Kinds, OwnTask, Stock
+
+register_family(
+    Family(
+        "critic",
+        marks=("decoder.critic.weight",),
+        architectures=("lm_with_critic",),
+        tasks={"criticising": OwnTask(like="language_modeling")},
+        settings=Kinds(training="critic_weight", computing={"critic_steers": False}),
+        stock=Stock("transformer_lm", spare=("decoder.critic.*",)),
+    )
+)
+"""
+
+
+def test_a_described_model_exports_as_its_stock_one_unless_a_setting_of_its_own_computes(tmp_path):
+    def with_a_critic(content):
+        content["model"]["decoder.critic.weight"] = torch.ones(3)
+        vars(content["args"]).update(arch="lm_with_critic", task="criticising", critic_weight=0.5, critic_steers=False)
+
+    name, folder = "transformer_lm_080", made_up.copied(legacy.DATA / "transformer_lm_080", tmp_path / "in")
+    (tmp_path / "critics").mkdir()
+    (tmp_path / "critics" / "__init__.py").write_text(_NEARLY_STOCK)
+    words = ["export", made_up.edited(folder / "model.pt", name, with_a_critic), "--to", "transformers", "-o"]
+    assert "we don't know what its architecture" in refusal(*words, tmp_path / "hf")
+    words[1:1] = ["--user-dir", tmp_path / "critics"]
+    assert "critic_steers" in refusal(*words, tmp_path / "hf", "--set", "critic_steers=True")
+    tool(*words, tmp_path / "hf")
+    logits = in_transformers.outputs(in_transformers.loaded(tmp_path / "hf"), training.inputs(legacy.arrays(name)))
+    assert legacy.logit_gap(logits["logits"].numpy(), name) < 1e-4

@@ -134,6 +134,10 @@ def _logits(path, *inputs):
     return model(*inputs)[0].detach()  # with gradients on, fairseq takes no fast path
 
 
+def _logits_as_typed(path, typed):
+    return zoo.opened(path, **eval(f"dict({typed})").get("arg_overrides", {}))[0].eval()(TOKENS)[0].detach()
+
+
 def test_biogpt_with_prompt_rows_goes_to_its_class_and_back(tmp_path):
     words, prompt = made_up.words(40), ["learned1", "learned2", "learned3"]
     data = made_up.write_dictionary(tmp_path / "all" / "dict.txt", words + prompt).parent
@@ -149,6 +153,12 @@ def test_biogpt_with_prompt_rows_goes_to_its_class_and_back(tmp_path):
         store(content, "task", _name="language_modeling_prompt", data=GONE, source_lang="x", learned_prompt=3)
 
     path = made_up.edited(tmp_path / "run" / "model.pt", data / "model.pt", as_biogpt)
+    with pytest.raises(Refused, match="transformer_lm_prompt_biogpt") as first:
+        run(_logits_as_typed, path, "")
+    with pytest.raises(Refused, match="dictionary is not here") as raised:
+        run(_logits_as_typed, path, offered(first.value))
+    own = made_up.write_dictionary(tmp_path / "dict.x.txt", words)
+    assert torch.equal(run(_logits_as_typed, path, offered(raised.value).replace("FILE", str(own))), expected)
     made_up.write_dictionary(path.with_name("dict.x.txt"), words)
     model = exported(path, tmp_path / "hf")
     assert type(model).__name__ == "BioGptForCausalLM"
@@ -170,6 +180,7 @@ def test_indictrans2_exports_without_its_user_directory(tmp_path):
         store(content, "model", _name="transformer_18_18", arch="transformer_18_18", user_dir="model_configs")
 
     path = made_up.edited(tmp_path / "indic.pt", tmp_path / "model.pt", rename)
+    assert torch.equal(run(_logits, path, source, torch.tensor([6]), TOKENS), expected)
     assert_close(exported(path, tmp_path / "hf")(source, decoder_input_ids=TOKENS).logits, expected)
     tool("export", path, "-o", tmp_path / "ct2", "--to", "ctranslate2")
     pieces = [f"w{row - 4}" for row in source[0, :-1].tolist()]
