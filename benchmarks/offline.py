@@ -32,6 +32,7 @@ def _prints(text: str) -> Callable[[str], None]:
 
 def upgrade(shop: Workshop) -> None:
     old, new = shop.file("full"), shop.file("full", zipped=True)
+    dictionary = shop.folder / "full" / "dict.txt"
 
     def ours(*words: object, peer: str = _COPY) -> Job:
         return Job([*OURS, *words, "-o", shop.to], [peer], shop.check("full"))
@@ -42,6 +43,7 @@ def upgrade(shop: Workshop) -> None:
         _COPY: shop.copy(new),
         "export safetensors": ours("export", new, "--to", "safetensors"),
         "export transformers": ours("export", new, "--to", "transformers"),
+        "export fairseq": ours("export", new, "--to", "fairseq", "--from-dict", dictionary),
         "read all, write half": shop.copy(new, share=0.5),
         "upgrade --dtype float16": ours("upgrade", new, "--dtype", "float16", peer="read all, write half"),
     }
@@ -210,7 +212,10 @@ def memory(shop: Workshop) -> None:
             **{f"export --to {form}": [new, *output] for form in ("safetensors", "transformers", "dcp")},
         }
         for name, rest in commands.items():
-            shop.rounds.empty()
-            rows.setdefault(name, []).append(run([*OURS, *name.split(), *rest]).mib)
+            job = Job([*OURS, *name.split(), *rest])
+            for _ in range(shop.rounds.fewest):
+                shop.rounds.empty()
+                job.add(run(job.command))
+            rows.setdefault(name, []).append(job.mib)
     headers = ["MiB", *(gigabytes([shop.file(size)]) for size in ("tenth", "full"))]
     print(f"\n{tabulate([[name, *map(round, mib)] for name, mib in rows.items()], headers, 'github')}", flush=True)

@@ -70,6 +70,8 @@ def check_model(source: str, found: dict[str, torch.Tensor]) -> None:
 def check(source: str, output: str) -> None:
     """The output's tensors are the legacy file's, split by hand."""
     expected, path = _split(read(source)["model"]), Path(output)
+    if (path / "model.pt").exists():
+        path /= "model.pt"
     if (path / ".metadata").exists():
         from torch.distributed import checkpoint
 
@@ -84,7 +86,7 @@ def check(source: str, output: str) -> None:
         }
         found.pop("final_logits_bias", None)
     else:
-        found = torch.load(output, weights_only=False, mmap=True)["model"]
+        found = torch.load(path, weights_only=False, mmap=True)["model"]
     optional = ("version", "decoder.embed_tokens.weight", "output_projection.weight") if path.is_dir() else ()
     assert all(name.endswith(optional) for name in expected.keys() - found.keys())
     for name, tensor in found.items():  # a task without <mask> has one row less, and a mean is rounded
