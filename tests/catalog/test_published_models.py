@@ -124,7 +124,11 @@ def assert_same_tensors(folder, download):
 
 
 def _in_transformers(folder, inputs):
-    return in_transformers.outputs(in_transformers.loaded(folder, strict=False), inputs)
+    model = in_transformers.loaded(folder, strict=False)
+    # Mapped weights lie wherever the file's header ends. On some processors their alignment changes a sum's last bit.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return in_transformers.outputs(model, inputs)
 
 
 def _in_stock_fairseq(path, inputs):
