@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import ast
 import re
-from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..checkpoint.objects import Constructed, map_values
 from ..checkpoint.record import RECORD_KEY
+from ..checkpoint.settings import as_mapping
 from .family import pattern
 
 # Of fairseq 0.12.2, its main and their examples.
@@ -138,10 +138,8 @@ def is_safe(key: str, value: Any) -> bool:
 
 
 def _settings(value: Any) -> Iterator[tuple[str, Any]]:
-    fields = vars(value) if isinstance(value, Namespace) else value
-    if isinstance(fields, dict):
-        yield from ((str(key), item) for key, item in fields.items())
-    for item in fields.values() if isinstance(fields, dict) else fields if isinstance(fields, (list, tuple)) else ():
+    yield from ((str(key), item) for key, item in as_mapping(value).items())
+    for item in value if isinstance(value, (list, tuple)) else as_mapping(value).values():
         yield from _settings(item)
 
 
@@ -149,8 +147,7 @@ def with_harmless_paths(envelope: dict[str, Any]) -> dict[str, Any]:
     """Return the envelope with `./` before each relative path that happens to read as a call."""
 
     def respelled(group: Any) -> Any:
-        fields = vars(group) if isinstance(group, Namespace) else group if isinstance(group, dict) else {}
-        for key, value in fields.items():
+        for key, value in (fields := as_mapping(group)).items():
             is_path = isinstance(value, str) or (isinstance(value, Constructed) and value.path.startswith("pathlib."))
             if is_path and _PLACES.fullmatch(str(key)) and runs_code(text := str(next(_texts(value)))):
                 fields[key] = "./" + text

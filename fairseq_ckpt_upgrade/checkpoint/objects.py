@@ -132,6 +132,12 @@ def number(value: Any) -> Any:
     return value.value if isinstance(value, Scalar) else value
 
 
+def namespace_of(fields: Any) -> Namespace:
+    """Return a mapping or its pairs as a Namespace. Its constructor would refuse a key such as `self`."""
+    vars(namespace := Namespace()).update({str(key): value for key, value in dict(fields).items()})
+    return namespace
+
+
 def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
     """Copy nested containers. `change` gets each value, and each container after what it holds."""
 
@@ -144,9 +150,7 @@ def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
             vars(copy).update(vars(value))
         return change(copy)
     if isinstance(value, Namespace):
-        namespace = Namespace()
-        vars(namespace).update(inner(vars(value)))
-        return change(namespace)
+        return change(namespace_of(inner(vars(value))))
     if isinstance(value, Constructed):
         return change(Constructed(value.path, inner(value.arguments)))
     if isinstance(value, StoredDictionary):

@@ -14,31 +14,32 @@ _NAMED_BY_GROUP = {"model": "arch", "task": "task", "optimizer": "optimizer", "c
 _NESTED = ("encoder", "decoder", "quant_noise")
 
 
-def _fields(group: Any) -> dict[str, Any]:
+def as_mapping(group: Any) -> dict[str, Any]:
+    """Return the settings in a Namespace or a dict. Any other value has none."""
     return vars(group) if isinstance(group, Namespace) else group if isinstance(group, dict) else {}
 
 
 def _is_flat(cfg: dict[str, Any]) -> bool:
     """True for a `cfg` that has a model's settings themselves, and no groups, as some forks store it."""
-    return bool(cfg) and cfg.keys().isdisjoint(_FIRST_GROUPS) and not any(map(_fields, cfg.values()))
+    return bool(cfg) and cfg.keys().isdisjoint(_FIRST_GROUPS) and not any(map(as_mapping, cfg.values()))
 
 
 def _groups(envelope: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     if envelope.get("args") is not None:  # as in fairseq, `args` wins over `cfg`
-        yield "args", _fields(envelope["args"])
+        yield "args", as_mapping(envelope["args"])
         return
-    groups = _fields(envelope.get("cfg"))
+    groups = as_mapping(envelope.get("cfg"))
     if _is_flat(groups):
         yield "args", groups
         return
     for name in [*_FIRST_GROUPS, *(name for name in groups if name not in _FIRST_GROUPS)]:
         if name != "upgrade":
-            yield name, _fields(groups.get(name))
+            yield name, as_mapping(groups.get(name))
 
 
 def model_and_task(envelope: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that a model or its task can read, as one flat mapping."""
-    cfg = _fields(envelope.get("cfg"))
+    cfg = as_mapping(envelope.get("cfg"))
     groups = cfg if _is_flat(cfg) else {name: cfg.get(name) for name in ("model", "task")}
     return read_settings({"args": envelope.get("args"), "cfg": groups})
 
@@ -51,13 +52,13 @@ def holders(envelope: dict[str, Any], steps: Sequence[str] = ()) -> Iterator[dic
             yield fields
         elif inner[0] in fields and (name == "args" or inner is not steps or steps[0] not in _NAMED_BY_GROUP):
             held = fields[inner[0]]
-            nested = isinstance(held, Namespace) or "model" in _fields(held)
+            nested = isinstance(held, Namespace) or "model" in as_mapping(held)
             yield from holders(as_envelope(held) if nested else {"args": held}, inner[1:])
 
 
 def stored_groups(envelope: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The groups that hydra stored, each of which fairseq checks against a dataclass. A Namespace is no such group."""
-    groups = _fields(envelope.get("cfg")) if envelope.get("args") is None else {}
+    groups = as_mapping(envelope.get("cfg")) if envelope.get("args") is None else {}
     return {name: group for name, group in groups.items() if isinstance(group, dict)}
 
 
@@ -94,15 +95,15 @@ def with_settings(envelope: dict[str, Any], changes: dict[str, Any]) -> dict[str
         key: map_values(value, lambda same: same) if key in ("args", "cfg") else value
         for key, value in envelope.items()
     }
-    stored = _fields(changed.get("cfg"))
+    stored = as_mapping(changed.get("cfg"))
     for name, fields in _groups(changed):
         open_ended = name == "args" or isinstance(stored.get(name), Namespace)
         for key, value in changes.items():
             part, _, inner = key.partition("_")
             if key in fields or open_ended:
                 fields[key] = value
-            elif part in _NESTED and inner in _fields(fields.get(part)):
-                _fields(fields[part])[inner] = value
+            elif part in _NESTED and inner in as_mapping(fields.get(part)):
+                as_mapping(fields[part])[inner] = value
             if _NAMED_BY_GROUP.get(name) == key and fields:
                 fields["_name"] = value
     return changed

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 MASK = "<mask>"
@@ -31,6 +32,16 @@ def todays_codes(codes: Iterable[str]) -> tuple[str, ...]:
 def joined_symbols(dictionaries: Sequence[Sequence[str]]) -> list[str]:
     """The rows of several dictionaries in one matrix. All but the first have their number before each symbol."""
     return [f"{index}:{symbol}" if index else symbol for index, each in enumerate(dictionaries) for symbol in each]
+
+
+def tokens_by_row(document: Any) -> dict[int, str]:
+    """Return the tokens of a whole `tokenizer.json`, or of a `vocab.json` that gives each token its row."""
+    whole = isinstance(document.get("model"), dict)
+    listed = document["model"]["vocab"] if whole else document
+    # A unigram model lists its pieces in order, each with its score.
+    pairs = listed.items() if isinstance(listed, dict) else ((entry[0], row) for row, entry in enumerate(listed))
+    added = (whole and document.get("added_tokens")) or ()
+    return {**{int(row): token for token, row in pairs}, **{each["id"]: each["content"] for each in added}}
 
 
 def is_filler(symbol: str) -> bool:

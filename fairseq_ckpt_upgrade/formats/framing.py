@@ -16,20 +16,9 @@ BOS, PAD, EOS, UNK = SPECIALS
 TEXT, SECOND, SOURCE_TAG, TARGET_TAG = "$A", "$B", "{source}", "{target}"
 TAGS = {SOURCE_TAG: "source", TARGET_TAG: "target"}
 # The settings that `framing_of` follows. A language's spelling, `lang_tok_style`, is in the vocabulary.
-FRAMING_KEYS = frozenset(
-    [
-        "encoder_langtok",
-        "decoder_langtok",
-        "langtoks",
-        "lang_tok_style",
-        "lang_tok_replacing_bos_eos",
-        "prepend_bos",
-        "add_lang_token",
-        "add_bos_token",
-        "init_token",
-        "separator_token",
-    ]
-)
+_FOLLOWED = """encoder_langtok decoder_langtok langtoks lang_tok_style lang_tok_replacing_bos_eos prepend_bos
+add_lang_token add_bos_token init_token separator_token"""
+FRAMING_KEYS = frozenset(_FOLLOWED.split())
 
 
 class Framing(NamedTuple):

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any, Callable
 
-from ..checkpoint.objects import Constructed, Scalar, Size, StoredDictionary
+from ..checkpoint.objects import Constructed, Scalar, Size, StoredDictionary, namespace_of
 from ..checkpoint.record import RECORD_VERSION, Provenance, check_version, read_position
 from ..checkpoint.ties import regrouped, shared_storage
 from ..checkpoint.value import Checkpoint
@@ -28,20 +28,10 @@ def _pairs(mapping: Any) -> list[list[Any]]:
     return [list(pair) for pair in mapping.items()]
 
 
-def _namespace(pairs: Any) -> Namespace:
-    namespace = Namespace()
-    vars(namespace).update({str(key): value for key, value in pairs})
-    return namespace
-
-
 def _tensor(parts: Any) -> LazyTensor:
     dtype, shape, data = parts
-    tensor = LazyTensor.over(Literal(data), dtype, shape)
-    if (
-        not all(type(size) is int and size >= 0 for size in shape)
-        or not isinstance(data, bytes)
-        or tensor.nbytes != len(data)
-    ):
+    tensor = LazyTensor.over(Literal(data), dtype, limits.checked_shape(shape))
+    if not isinstance(data, bytes) or tensor.nbytes != len(data):
         raise ValueError("a recorded tensor has another size than its shape")
     return tensor
 
@@ -57,7 +47,7 @@ def _constructed(parts: Any) -> Constructed:
 _TYPES: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     dict: ("dict", _pairs, dict),
     OrderedDict: ("OrderedDict", _pairs, OrderedDict),
-    Namespace: ("Namespace", lambda value: _pairs(vars(value)), _namespace),
+    Namespace: ("Namespace", lambda value: _pairs(vars(value)), namespace_of),
     tuple: ("tuple", list, tuple),
     Size: ("Size", list, Size),
     set: ("set", lambda value: sorted(value, key=repr), set),

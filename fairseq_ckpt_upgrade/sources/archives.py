@@ -16,7 +16,7 @@ from pathlib import Path
 from ..errors import UpgradeError, printable
 from ..storage.atomic import Advance, Destination, sync
 from ..storage.checksums import Stretches
-from ..storage.inputs import AGAIN, CUT, InputFile, Region, blaming
+from ..storage.inputs import AGAIN, CHANGED, CUT, InputFile, Region, blaming
 from ..storage.progress import Progress
 from ..tensors.lazy import CHUNK_BYTES
 from .archive_members import Member, is_archive, members_of
@@ -38,11 +38,8 @@ def cache_folder() -> Path:
 
 def is_in_cache(path: str) -> bool:
     """True for a file that we extracted, which may be deleted at any time."""
-    return any(
-        (folder.parent / _LIST).exists()
-        for folder in [Path(path).absolute(), *Path(path).absolute().parents]
-        if folder.name == _FILES
-    )
+    whole = Path(path).absolute()
+    return any(folder.name == _FILES and (folder.parent / _LIST).exists() for folder in (whole, *whole.parents))
 
 
 def split_at_archive(path: str) -> tuple[str, str] | None:
@@ -217,7 +214,7 @@ def _publish(path: str, entry: Path) -> None:
     try:
         _extract(path, staging)
         if _version(path) != entry.name:
-            raise UpgradeError("it changed while it was being read. Wait for its writer, then try again.", path=path)
+            raise UpgradeError(CHANGED, path=path)
         try:
             staging.rename(entry)
         except OSError:  # without locks, another process may have been faster

@@ -20,6 +20,8 @@ from .checksums import Stretch, Stretches
 
 AGAIN = "Copy or download it again."
 CUT = f"it is cut short. {AGAIN}"
+CHANGED = "it changed while it was being read. Wait for its writer, then try again."
+_OF_WRONG_VALUES = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _MOST_OPEN = 64
 _SAMPLE_BYTES = 64 << 10
 
@@ -115,9 +117,7 @@ class InputFile:
         except OSError as error:
             raise UpgradeError(f"can't be read: {error.strerror}.", path=self.path) from error
         if len(buffer) or not unchanged:
-            raise UpgradeError(
-                "it changed while it was being read. Wait for its writer, then try again.", path=self.path
-            )
+            raise UpgradeError(CHANGED, path=self.path)
 
     def verify(self) -> None:
         for region in self.regions:
@@ -160,9 +160,7 @@ class Region(Source):
     def verify(self) -> None:
         """Read what the checksum hasn't seen yet, and compare."""
         if self.crc is not None and self.seen.total(self.chunks) != self.crc:
-            raise UpgradeError(
-                f"it is damaged: the checksum of {self.name} is wrong. Copy or download it again.", path=self.file.path
-            )
+            raise UpgradeError(f"it is damaged: the checksum of {self.name} is wrong. {AGAIN}", path=self.file.path)
 
 
 def stretches_of(regions: Sequence[Region]) -> dict[int, list[Stretch]]:
@@ -214,27 +212,15 @@ def naming(path: str) -> Iterator[None]:
 def blaming(path: str) -> Iterator[None]:
     """Turn whatever goes wrong while a file's bytes are parsed into a refusal that names the file."""
     try:
-        yield
-    except UpgradeError as error:
-        error.path = path if error.path is None else error.path
-        raise
+        with naming(path):
+            yield
     except FileNotFoundError as error:
         raise UpgradeError("no such file. Check the path.", path=path) from error
     except EOFError as error:
         raise UpgradeError(CUT, path=path) from error
     except OSError as error:
         raise UpgradeError(f"can't be read: {error.strerror or error}.", path=path) from error
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-        pickle.PickleError,
-        struct.error,
-        zipfile.BadZipFile,
-    ) as error:
+    except (*_OF_WRONG_VALUES, pickle.PickleError, struct.error, zipfile.BadZipFile) as error:
         cause = f"{type(error).__name__}: {str(error)[:200]}"
         raise UpgradeError(f"it is damaged, or no fairseq checkpoint ({cause}). {AGAIN}", path=path) from error
 

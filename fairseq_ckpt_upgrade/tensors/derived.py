@@ -54,7 +54,7 @@ def as_strided(base: LazyTensor, shape: Sequence[int], strides: Sequence[int], o
     if not all(shape):
         return LazyTensor.zeros(base.dtype, shape)
     span = base.elements(offset, offset + reach(shape, strides))
-    if all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)):
+    if all(size == 1 or stride == usual for size, stride, usual in zip(shape, strides, row_major(tuple(shape)))):
         return span.reshape(shape)
     return LazyTensor.over(Strided(span, shape, strides), base.dtype, shape)
 

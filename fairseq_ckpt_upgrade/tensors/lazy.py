@@ -225,10 +225,6 @@ class LazyTensor:
         self.read_into(memoryview(data))
         return data
 
-    def loaded(self) -> LazyTensor:
-        """A copy that no longer needs its file. For small tensors."""
-        return LazyTensor.over(Literal(bytes(self.read())), self.dtype, self.shape)
-
     def item(self) -> Any:
         """The first element."""
         code = "<" + DTYPES[self.dtype].struct_code

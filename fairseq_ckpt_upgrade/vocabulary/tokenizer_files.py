@@ -8,7 +8,7 @@ import os
 from ..catalog.parts import TOKENIZER_FILES, TOKENIZER_SETTINGS
 from ..checkpoint.joined import METASEQ, Joined
 from ..checkpoint.settings import read_settings
-from ..checkpoint.symbols import SPECIALS
+from ..checkpoint.symbols import SPECIALS, tokens_by_row
 from ..checkpoint.value import Checkpoint
 from ..errors import UpgradeError
 from ..storage.text import numbered_lines
@@ -30,13 +30,7 @@ def tokenizer_file(checkpoint: Checkpoint) -> str | None:
 def read_tokenizer(path: str) -> list[str]:
     """Its symbols in row order, from a whole `tokenizer.json` or from GPT-2's `vocab.json`."""
     try:
-        content = json.loads("\n".join(line for _, line in numbered_lines(path)))
-        whole = isinstance(content.get("model"), dict)
-        vocabulary = content["model"]["vocab"] if whole else content
-        if isinstance(vocabulary, list):  # a unigram model lists its pieces with their scores
-            vocabulary = {piece: row for row, (piece, _) in enumerate(vocabulary)}
-        symbols = {row: symbol for symbol, row in vocabulary.items()}
-        symbols.update({token["id"]: token["content"] for token in (whole and content.get("added_tokens")) or ()})
+        symbols = tokens_by_row(json.loads("\n".join(line for _, line in numbered_lines(path))))
         return [*SPECIALS, *(str(symbols[row]) for row in range(len(SPECIALS), len(symbols)))]
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise UpgradeError("it is no tokenizer's vocabulary. Download it again.", path=path) from error

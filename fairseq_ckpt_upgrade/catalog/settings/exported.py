@@ -7,6 +7,11 @@ pred_length_offset early_exit force_generation moe_top1_expert dummy_a2a selecte
 moe_eval_capacity_max_seqlen adapter_reuse_layer_norm ln_before_adapter"""
 _ADDING = """scale_fc scale_attn scale_heads scale_resids base_layers quant_noise_pq adaptive_input
 adaptive_softmax_cutoff character_embeddings no_cross_attention quantize_input"""
+_ROUTING = """moe_gating_use_fp32 moe_normalize_gate_prob_before_dropping use_moe_pad_mask moe_batch_prioritized_routing
+moe_second_expert_policy moe_eval_capacity_token_fraction moe_eom"""
+
+# The settings of experts that only transformers' class for NLLB has.
+ROUTING = frozenset(_ROUTING.split())
 # Computing and framing settings that no library has. Every exporter requires them to be idle.
 NO_LIBRARY_HAS = frozenset(_NO_LIBRARY_HAS.split())
 # Settings that add modules. They are refused by name, so that --skip of those tensors can't let the model through.

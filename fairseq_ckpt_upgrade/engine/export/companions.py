@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...checkpoint.record import Provenance
 from ...checkpoint.symbols import SPECIALS
 from ...checkpoint.value import Checkpoint
 from ...errors import UpgradeError
@@ -63,6 +64,10 @@ class Neighbours:
         """The output that is about to be replaced."""
         return _opened(self.path) if exists(str(self.path)) else None
 
+    @property
+    def record(self) -> Provenance | None:
+        return self.earlier.provenance if self.earlier else None
+
     @functools.cached_property
     def others(self) -> list[Checkpoint]:
         names = {whole_name(name) for name in Disk().names_in(str(self.path.parent)) if name.endswith(EXTENSIONS)}
@@ -81,8 +86,8 @@ class Neighbours:
     @functools.cached_property
     def listed(self) -> dict[str, str]:
         """The files that the earlier output was written with. A stranger's record could name any path."""
-        record = self.earlier and self.earlier.provenance
-        return {str(n): digest for n, digest in record.written_with.items() if is_inside(str(n))} if record else {}
+        listed = self.record.written_with if self.record else {}
+        return {str(name): digest for name, digest in listed.items() if is_inside(str(name))}
 
     @functools.cached_property
     def ours(self) -> list[str]:
@@ -120,15 +125,11 @@ def task_files_of(plan: Plan, counts: Mapping[str, int] | None = None) -> TaskFi
 
 def _lasts(folder: str, plan: Plan, output: Path) -> bool:
     """True unless the folder goes when the input does, or the cache."""
-    real, own = (
-        Path(os.path.realpath(folder)),
-        Path(os.path.realpath(plan.result.dictionary_folder or plan.result.folder)),
-    )
-    stored = os.path.realpath(stored_folder(plan.model.settings)[1]) == str(real) and os.path.isabs(folder)
-    with_output = Path(os.path.realpath(output.parent)) in (real, own)
-    return not is_in_cache(str(real)) and (
-        real == Path(os.path.realpath(output.parent)) or (stored and (with_output or own not in (real, *real.parents)))
-    )
+    places = folder, plan.result.dictionary_folder or plan.result.folder, output.parent
+    real, of_input, of_output = (Path(os.path.realpath(place)) for place in places)
+    stored = os.path.isabs(folder) and os.path.realpath(stored_folder(plan.model.settings)[1]) == str(real)
+    outlives_input = of_output == of_input or of_input not in (real, *real.parents)
+    return not is_in_cache(str(real)) and (real == of_output or (stored and outlives_input))
 
 
 def _files_for_task(plan: Plan, made: TaskFiles) -> dict[str, bytes]:
@@ -165,16 +166,9 @@ def standing_alone(plan: Plan, job: Job, around: Neighbours) -> tuple[Plan, dict
                 return with_changed(plan, {**data.changes, **languages}), {}
     if not (files := _files_for_task(plan, made)):
         return plan, {}
-    if (
-        (taken := around.taken(files))
-        and job.force
-        and around.earlier
-        and around.earlier.provenance
-        and not around.listed
-    ):
-        if not around.is_shared(taken[0]) and first_path(around.earlier.settings.get("data")) == os.path.abspath(
-            output.parent
-        ):
+    if (taken := around.taken(files)) and job.force and around.earlier and around.record and not around.listed:
+        reads_here = first_path(around.earlier.settings.get("data")) == os.path.abspath(output.parent)
+        if reads_here and not around.is_shared(taken[0]):
             problem = f"{few(taken)} may be the old output's, and would not fit the new one. Remove or move them."
             raise UpgradeError(problem, path=str(output.parent))
     # A checkpoint that records no symbols would take a dictionary beside it for its own.

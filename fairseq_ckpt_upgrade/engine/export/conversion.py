@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Callable
 
 from ... import __version__
@@ -41,10 +41,8 @@ def _without_command(model: Model, job: Job, revise: Revise | None, uses_symbols
     revision, keeps = Revision.of(job, model.settings), not job.weights_only
     revise = revise or (revision.revise if job.to_dict or job.to_langs else None)
     lists = (job.to_langs,) if job.to_langs and os.path.isfile(job.to_langs) else ()
-    request = Request(
-        "convert", None, keeps, keeps, "--weights-only", False, revise, revision.new_words, lists, uses_symbols
-    )
-    plan, stored = make_plan(model, request), model.settings
+    request = Request.to_convert(keeps, revise=revise, new_words=revision.new_words, target_lists=lists)
+    plan, stored = make_plan(model, dataclasses.replace(request, uses_symbols=uses_symbols)), model.settings
     # The files that gave the model its first values don't fit other rows.
     changes = without_files(list(filter(stored.get, INITIALISING))) if plan.changes_rows else {}
     if revise or model.options.from_langs or not (stored.get("langs") or stored.get("lang_dict")):
@@ -93,16 +91,8 @@ def _with_command(model: Model, job: Job, command: TrainingCommand) -> Plan:
             "only FSDP reads shards. Add --ddp-backend fully_sharded to the command, or leave out --world-size."
         )
     own_save = model.checkpoint.is_own_save(target.settings)
-    request = Request(
-        "convert",
-        target,
-        keeps,
-        keeps,
-        "--weights-only",
-        own_save,
-        target_lists=target.language_lists,
-        uses_symbols=True,
-    )
+    lists = target.language_lists
+    request = Request.to_convert(keeps, target=target, own_save=own_save, target_lists=lists, uses_symbols=True)
     try:
         plan = make_plan(model, request)
     except UpgradeError:
@@ -133,14 +123,20 @@ def _new_record(plan: Plan, rules: list[str], salt: object, checked: bool) -> Pr
         digest.update("\n".join(symbols).encode(errors="replace"))
 
     def seal(side: str, name: str) -> Seal:
-        same = (
-            old.vocabularies.get(side) == plan.vocabularies[side] and source.weights.get(name) == result.weights[name]
-        )
-        return old.seals[side] if same and side in old.seals and not checked else seal_of(result.weights[name])
+        kept = old.vocabularies.get(side) == plan.vocabularies[side] and side in old.seals and not checked
+        matrix = result.weights[name]
+        return old.seals[side] if kept and source.weights.get(name) == matrix else seal_of(matrix)
 
     seals = {side: seal(side, name) for side, name in sealed(result.weights).items() if side in plan.vocabularies}
     named = __version__, digest.hexdigest()[:16], list(dict.fromkeys([*old.rules, *rules]))
     return Provenance(*named, dict(plan.vocabularies), dict(result.ties), old.foreign, seals, old.moved_settings)
+
+
+def _is_outdated(record: Provenance, plan: Plan, more_sides: Iterable[str]) -> bool:
+    """True if the plan has other ties than the record, or other symbols on one of its sides or of `more_sides`."""
+    retied = {*map(frozenset, groups(record.ties))} != {*map(frozenset, groups(plan.result.ties))}
+    sides = (*record.vocabularies, *more_sides)
+    return retied or any(plan.vocabularies.get(side) != record.vocabularies.get(side) for side in sides)
 
 
 def finished(plan: Plan, dtype: str | None, checked: bool, salt: object = None) -> Plan:
@@ -151,15 +147,7 @@ def finished(plan: Plan, dtype: str | None, checked: bool, salt: object = None) 
     recast = {t.dtype for t in result.weights.values()} != {t.dtype for t in plan.result.weights.values()}
     changed = salt or recast or rules or plan.changes_rows or report.new or report.unused
     told = checked or model.options.from_dict or model.options.from_langs
-    if (
-        old is None
-        or changed
-        or {*map(frozenset, groups(old.ties))} != {*map(frozenset, groups(result.ties))}
-        or any(
-            plan.vocabularies.get(side) != old.vocabularies.get(side)
-            for side in {**old.vocabularies, **(plan.vocabularies if told else {})}
-        )
-    ):
+    if old is None or changed or _is_outdated(old, plan, plan.vocabularies if told else ()):
         old = _new_record(plan, rules, (dtype, salt), checked)
     moved = {key: model.stored[key] for key in ANY_TRAINING if key in model.changed}
     moved.update({each.place: each.value for each in model.found(Standing.MOVED)})
@@ -171,11 +159,8 @@ def convert(model: Model, job: Job, revise: Revise | None = None, uses_symbols: 
     """Return a plan that is ready to be written. `uses_symbols` is whether the output names the rows' symbols."""
     checked = bool(uses_symbols or revise or job.command or job.dtype or job.to_dict or job.to_langs)
     plan = _with_command(model, job, job.command) if job.command else _without_command(model, job, revise, checked)
-    dtypes, source, report = (
-        {t.dtype for t in learned(plan.result.weights).values() if is_float(t.dtype)},
-        model.checkpoint,
-        plan.report,
-    )
+    dtypes = {tensor.dtype for tensor in learned(plan.result.weights).values() if is_float(tensor.dtype)}
+    source, report = model.checkpoint, plan.report
     # fairseq saves its shards in float32.
     plan = finished(plan, job.dtype or ("float32" if job.command and job.world_size else None), checked)
     idle = {
@@ -184,10 +169,8 @@ def convert(model: Model, job: Job, revise: Revise | None = None, uses_symbols: 
         "--to-langs": job.to_langs and not plan.changes_rows,
         "--new-rows": job.given.get("new_rows") and not any(rows.added for rows in report.vocabularies),
     }
-    if any(idle.values()):
-        report.warnings.append(
-            f"{few([flag for flag in idle if idle[flag]])} changes nothing: the file is that way already."
-        )
+    if flags := [flag for flag in idle if idle[flag]]:
+        report.warnings.append(f"{few(flags)} changes nothing: the file is that way already.")
     report.warnings += map(sentence, unsafe_settings(plan.result.trainer_state))
     if source.optimizer is not None:
         update = f" (update {source.updates})" if isinstance(plan.result.optimizer, OptimizerState) else ""
@@ -201,15 +184,11 @@ def plan_beside(model: Model, keep_optimizer: bool = False) -> Plan:
     """Return the plan of one of several checkpoints. The `from-` options describe those that record no symbols."""
     record, weights, options = model.checkpoint.provenance, model.checkpoint.weights, model.options
     seals = record.seals if record else {}
-    if (
-        record
-        and record.vocabularies
-        and all(holds(seals[s], weights[n]) for s, n in sealed(weights).items() if s in seals)
-    ):
+    holding = (holds(seals[side], weights[name]) for side, name in sealed(weights).items() if side in seals)
+    if record and record.vocabularies and all(holding):
         unknown_words = any(known.words is None for known in record.vocabularies.values())
         options = dataclasses.replace(options, from_dict=options.from_dict if unknown_words else (), from_langs=None)
-    request = Request("convert", None, keep_optimizer, keep_optimizer, "--weights-only", uses_symbols=True)
-    return make_plan(dataclasses.replace(model, options=options), request)
+    return make_plan(dataclasses.replace(model, options=options), Request.to_convert(keep_optimizer, uses_symbols=True))
 
 
 def row_maps(plan: Plan, reference: Plan) -> dict[str, RowMap]:

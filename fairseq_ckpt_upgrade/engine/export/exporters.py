@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import json
 import os
-import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
@@ -30,7 +29,7 @@ from ...formats.transformers.jobs import CONFIG, GENERATION, Export
 from ...formats.transformers.mms import ADAPTER_FILE
 from ...report import Report, few
 from ...sources.folders import DICTIONARY_NAME
-from ...storage.atomic import Destination, Part, writing
+from ...storage.atomic import Destination, Part
 from ...storage.inputs import blaming
 from ...tensors.lazy import Weights
 from ...vocabulary.text_files import read_yaml
@@ -122,9 +121,8 @@ def _tensors(weights: Weights, checkpoint: Checkpoint, small: Mapping[str, bytes
 
 
 def _safetensors(plan: Plan, job: Job) -> Files:
-    return _tensors(
-        {n: t for n, t in plan.result.weights.items() if n not in plan.result.ties}, for_publishing(plan), {}
-    )
+    untied = {name: tensor for name, tensor in plan.result.weights.items() if name not in plan.result.ties}
+    return _tensors(untied, for_publishing(plan), {})
 
 
 def _data_config(plan: Plan) -> tuple[dict[str, Any] | None, list[str]]:
@@ -147,13 +145,8 @@ def _transformers(plan: Plan, job: Job) -> Files:
     folder = Export(found, plan.vocabularies, plan.report, job.sentencepiece_model, job.bpe_codes)
     folder.data_config, folder.inputs = _data_config(plan)
     to_transformers(folder)
-    small = {
-        name: (json.dumps(data, indent=2, sort_keys=True) + "\n").encode() for name, data in folder.documents.items()
-    }
-    with tempfile.TemporaryDirectory() as made, writing(job.output):
-        for part in folder.parts:
-            part(Path(made), lambda count: None)
-        small = {**{path.name: path.read_bytes() for path in Path(made).iterdir()}, **small, **folder.files}
+    texts = {name: json.dumps(data, indent=2, sort_keys=True) + "\n" for name, data in folder.documents.items()}
+    small = {**{name: text.encode() for name, text in texts.items()}, **folder.files}
     recorded = published.with_record(foreign={"spare": folder.spare} if folder.spare else {})  # the folder has the rest
     kept = {key: value for key, value in recorded.trainer_state.items() if key not in folder.taken}
     files = _tensors(folder.weights, dataclasses.replace(recorded, trainer_state=kept), small)
@@ -233,9 +226,8 @@ def fairseq_folder(plan: Plan, job: Job, counts: Mapping[str, int], pieces: byte
 def _fairseq(plan: Plan, job: Job) -> Files:
     plan.report.notes.append(f"Dropped from extra_state: {', '.join(map(str, plan.result.extra_state))}.")
     result = dataclasses.replace(plan.result, layout=None).with_state(extra_state={"train_iterator": {"epoch": 1}})
-    result = result.with_settings(
-        {"ddp_backend": "no_c10d"} if result.settings.get("ddp_backend") == "fully_sharded" else {}
-    )
+    if result.settings.get("ddp_backend") == "fully_sharded":
+        result = result.with_settings({"ddp_backend": "no_c10d"})
     pieces = None
     if path := job.sentencepiece_model:
         with blaming(path):
@@ -274,10 +266,8 @@ def folder_output(plan: Plan, job: Job, files: Files) -> Output:
     ours = {name for name in around.listed if not around.is_shared(name)}
     strangers = [name for name in around.taken(files.small) if files.key not in present or around.is_shared(name)]
     # A tokenizer that the user has added stays, if it still fits.
-    record = around.earlier and around.earlier.provenance
-    fits = (
-        record and record.vocabularies == plan.vocabularies and not (files.small.keys() & files.claimed) - {GENERATION}
-    )
+    brings_one = (files.small.keys() & files.claimed) - {GENERATION}
+    fits = around.record and around.record.vocabularies == plan.vocabularies and not brings_one
     strangers += [] if fits else sorted(present.intersection(files.claimed) - ours - files.small.keys())
     if strangers and (job.force or files.key not in present):
         raise UpgradeError(
@@ -285,13 +275,10 @@ def folder_output(plan: Plan, job: Job, files: Files) -> Output:
             "one's. Move that away, or choose another folder.",
             path=job.output,
         )
-    small = {
-        name: data for name, data in files.small.items() if files.key in present or name in around.new(files.small)
-    }
+    small = files.small if files.key in present else around.new(files.small)
     ours.update(small)
-    if left := sorted(
-        name for name in present - ours - files.small.keys() if files.key == MODEL and DICTIONARY_NAME.fullmatch(name)
-    ):
+    left = sorted(filter(DICTIONARY_NAME.fullmatch, present - ours - files.small.keys()))
+    if left and files.key == MODEL:
         plan.report.warnings.append(f"{few(left)} were in the folder, and stay. They may not fit this model.")
     inputs = [*job.inputs([plan]), *files.read]
     destination = Destination.of_folder(

@@ -15,10 +15,9 @@ from ..plan.make import Plan
 
 # Settings that name a place, with the value that names none.
 _PLACES = {
-    **dict.fromkeys(
-        ("lang_dict", "fixed_dictionary", "source_dict", "target_dict", "finetune_from_model", "continue_once")
-    ),
-    **dict.fromkeys(("tensorboard_logdir", "log_file", "distributed_init_method", "user_dir", "label_dir")),
+    **dict.fromkeys(("lang_dict", "fixed_dictionary", "source_dict", "target_dict", "label_dir", "user_dir")),
+    **dict.fromkeys(("finetune_from_model", "continue_once", "tensorboard_logdir", "log_file")),
+    "distributed_init_method": None,
     "data": ".",
     "save_dir": "checkpoints",
     "restore_file": "checkpoint_last.pt",
@@ -62,11 +61,9 @@ def _neutral(envelope: dict[str, Any]) -> dict[str, Any]:
 
 def for_publishing(plan: Plan) -> Checkpoint:
     """Return the result with the last name of each path, wherever one stands in its settings, history or record."""
-    result = plan.result.with_settings(
-        language_settings(plan.result.settings, plan.vocabularies.get("target"))
-        if plan.result.settings.get("lang_dict")
-        else {}
-    )
+    result = plan.result
+    if result.settings.get("lang_dict"):
+        result = result.with_settings(language_settings(result.settings, plan.vocabularies.get("target")))
     result = result.with_state(**_neutral(result.trainer_state))
     if (nested := nested_in(result)) and (held := held_settings(result, nested)):
         held = _neutral(held)

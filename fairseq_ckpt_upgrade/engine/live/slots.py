@@ -41,18 +41,14 @@ class Copy(NamedTuple):
         """Copies one chunk at each step."""
         destination = self.destination.detach()
         flat = destination.view(-1) if destination.is_contiguous() else destination.new_empty(destination.numel())
-        direct = flat.device.type == "cpu" and dtype_name(flat) == self.source.dtype
         position = 0
         for chunk in self.source.chunks():
             part = flat[position : position + chunk.numel]
             position += chunk.numel
-            if direct:
-                chunk.read_into(bytes_of(part))
-            else:
-                values = to_torch(chunk)
-                part.copy_(values)
-                if part.dtype is torch.float16 and (part.isinf() & values.to(part.device).isfinite()).any():
-                    raise UpgradeError(f"{self.name} has values too large for float16. Load it in float32 or bfloat16.")
+            values = to_torch(chunk)
+            part.copy_(values)
+            if part.dtype is torch.float16 and (part.isinf() & values.to(part.device).isfinite()).any():
+                raise UpgradeError(f"{self.name} has values too large for float16. Load it in float32 or bfloat16.")
             if position == self.source.numel and not destination.is_contiguous():
                 destination.copy_(flat.view(destination.shape))
             yield

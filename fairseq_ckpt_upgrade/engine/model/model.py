@@ -234,9 +234,8 @@ class Model:
         for key, own in forks.own_settings(self.structure, self.settings).items():
             if own.kind in (COMPUTING, FRAMING):
                 found[key] = None if own.is_idle(self.settings.get(key)) else self.settings[key]
-        if (nested := nested_in(self.checkpoint)) and (
-            inner := pretrained_part(self.checkpoint)
-        ) is not self.checkpoint:
+        nested, inner = nested_in(self.checkpoint), pretrained_part(self.checkpoint)
+        if nested and inner is not self.checkpoint:
             held = deciding(inner.settings, Structure(inner.weights).name)
             found.update({f"{nested.settings}.{key}": value for key, value in held.items()})
         return found

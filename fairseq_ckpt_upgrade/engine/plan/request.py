@@ -37,6 +37,12 @@ class Request:
     # Whether the plan is only shown, so that a tie is believed without reading both tensors.
     only_shown: bool = False
 
+    @classmethod
+    def to_convert(cls, keeps_state: bool = False, **details: Any) -> Request:
+        """Return the offline tool's request. `keeps_state` is whether optimizer state and EMA weights go along."""
+        kept: Any = dict.fromkeys(("keep_optimizer", "keep_ema"), keeps_state)
+        return cls("convert", without_optimizer="--weights-only", **kept, **details)
+
 
 @dataclass
 class Draft:

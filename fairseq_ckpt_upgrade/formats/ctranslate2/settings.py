@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from ...catalog.families.transformer import IN_PARALLEL
 from ...catalog.family import pattern
-from ...catalog.settings.exported import NO_LIBRARY_HAS
+from ...catalog.settings.exported import NO_LIBRARY_HAS, ROUTING
 from ...catalog.sizes import Settings, of_stacks
 from ..accounting import lost_settings
 from ..framing import FRAMING_KEYS, framing_of
-from ..transformers.table import ROUTING
 
 # By fairseq's name, the member of CTranslate2's `Activation`.
 ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_accurate": "GELUTanh", "swish": "SWISH", "tanh": "Tanh"}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from typing import Any
 
 from ...checkpoint.flat_layout import FLAT_KEY, Layout, Member, ParameterBlock, Unit, join, padding
@@ -63,18 +63,6 @@ def read_layout(metadata: dict[str, Any]) -> Layout:
         shared = tuple((join(path, name), join(path, alias)) for name, alias in unit.get("shared_param_info", ()))
         units.append(Unit(path, blocks, shared))
     return Layout(tuple(units), tuple(metadata["buffer_names"]))
-
-
-def same_layout(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    """By what is stored, if that is equal but for the padding. Reading both layouts takes far longer."""
-
-    def stored(metadata: dict[str, Any]) -> Iterator[Any]:
-        yield metadata["buffer_names"]
-        for unit in metadata["param_metadata"]:
-            yield {**unit, "params": None, "num_padded": None}
-            yield [(key, names, shapes) for key, (names, shapes, _) in _flat_parameters(unit).items()]
-
-    return list(stored(first)) == list(stored(second)) or read_layout(first) == read_layout(second)
 
 
 def read_paddings(metadata: dict[str, Any]) -> list[int]:

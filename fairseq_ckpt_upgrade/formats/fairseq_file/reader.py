@@ -28,6 +28,10 @@ def tensors_in(state_dict: dict[str, Any]) -> Weights:
     return {name: value for name, value in state_dict.items() if isinstance(value, LazyTensor)}
 
 
+def averages_in(state: dict[str, Any]) -> dict[str, Weights]:
+    return {key: tensors_in(state["extra_state"][key]) for key in EMA_KEYS if state["extra_state"].get(key)}
+
+
 def todays_state(content: Any) -> dict[str, Any]:
     """The dictionary with the keys that releases from 0.4 on have. A bare state dict gets an empty history."""
     if isinstance(content, dict) and content and all(isinstance(value, LazyTensor) for value in content.values()):
@@ -50,10 +54,8 @@ def todays_state(content: Any) -> dict[str, Any]:
     early = {key: state.pop(key) for key in ("epoch", "batch_offset", "val_loss") if key in state}
     extra = state["extra_state"] = {**early, **(state.get("extra_state") or {})}
     extra.pop("train_meters", None)  # objects of a class that is gone; nothing has read them since 0.9
-    position = dict(
-        extra.get("train_iterator")
-        or {"epoch": extra.get("epoch", 1), "iterations_in_epoch": extra.get("batch_offset", 0)}
-    )
+    early_position = {"epoch": extra.get("epoch", 1), "iterations_in_epoch": extra.get("batch_offset", 0)}
+    position = dict(extra.get("train_iterator") or early_position)
     position["epoch"] = max(int(position.get("epoch", 1)), 1)
     if "iterations_in_epoch" in position:
         position["iterations_in_epoch"] = int(position["iterations_in_epoch"])
@@ -88,9 +90,8 @@ def without_weights(source: TorchFile, state: dict[str, Any]) -> Checkpoint:
             f"{few(list(source.unknown), _MOST_NAMED)}."
         )
     only_tensors = {"criterion": state.get("criterion"), **{key: state["extra_state"].get(key) for key in EMA_KEYS}}
-    if others := [
-        f"{k}.{n}" for k, held in only_tensors.items() for n in held or () if not isinstance(held[n], LazyTensor)
-    ]:
+    values = {f"{key}.{name}": held[name] for key, held in only_tensors.items() for name in held or ()}
+    if others := [name for name, value in values.items() if not isinstance(value, LazyTensor)]:
         checkpoint.warnings.append(f"These are no tensors, and were dropped: {few(others, _MOST_NAMED)}.")
     return checkpoint
 
@@ -104,7 +105,7 @@ def read_single(source: TorchFile, state: dict[str, Any]) -> Checkpoint:
     copies = {} if checkpoint.provenance else likely_copies(weights, ties, trained)
     separate = {member.name for member in checkpoint.layout.members} if checkpoint.layout else set()
     checkpoint.ties = regrouped(ties, {a: b for a, b in copies.items() if not separate.issuperset((a, b))})
-    checkpoint.ema = {key: tensors_in(state["extra_state"][key]) for key in EMA_KEYS if state["extra_state"].get(key)}
+    checkpoint.ema = averages_in(state)
     placed = Placement.of_file(state)
     if state.get("last_optimizer_state") is not None:
         stored = state["last_optimizer_state"]

@@ -69,6 +69,22 @@ def check_stamps(files: Sequence[InputFile], members: str) -> list[str]:
     return [f"A script has saved {few(others)} again, or they are from another set."] if others else []
 
 
-def contents_of(file: InputFile) -> tuple[Any, ...]:
-    """Equal for a file and its copy."""
-    return tuple(region.crc or file.fingerprint for region in file.regions)
+def if_they_differ(numbers: Sequence[Any]) -> list[Any]:
+    """Return the number that each file stores, or None for all. Scripts that reshard copy one's settings to all."""
+    return list(numbers) if len(set(map(repr, numbers))) > 1 else [None] * len(numbers)
+
+
+def check_places(files: Sequence[InputFile], claims: Sequence[Any], member: str, distinct: int) -> None:
+    """Refuse a file that claims another number than its name, or that claims none and repeats an earlier file.
+
+    Only the first `distinct` files hold different values.
+    """
+    seen: dict[Any, str] = {}
+    for number, (file, claim) in enumerate(zip(files, claims)):
+        if claim not in (number, None):
+            problem = f"it is {member} {claim} under the name of {member} {number}. Put the right file there."
+            raise IncompleteSet(problem, path=file.path)
+        if claim is None and number < distinct:
+            contents = tuple(region.crc or file.fingerprint for region in file.regions)
+            if (earlier := seen.setdefault(contents, file.path)) != file.path:
+                raise IncompleteSet(f"it repeats {earlier}. Put {member} {number} there.", path=file.path)

@@ -17,19 +17,20 @@ from ...checkpoint.ties import regrouped, shared_storage
 from ...checkpoint.value import Checkpoint
 from ...errors import UpgradeError
 from ...storage import limits
-from ...storage.inputs import blaming
+from ...storage.inputs import InputFile, blaming
 from ...tensors.lazy import LazyTensor, Weights, concatenate
 from ..torch_file.reader import TorchFile, read_torch_file
-from .fsdp_metadata import read_layout, read_paddings, same_layout, stored_key, stored_metadata, unpadded
+from .fsdp_metadata import read_layout, read_paddings, stored_key, stored_metadata, unpadded
 from .optimizer_state import read_optimizer
-from .reader import EMA_KEYS, tensors_in, todays_state, without_weights
+from .reader import averages_in, tensors_in, todays_state, without_weights
 from .same_save import (
     IncompleteSet,
     at_launch,
+    check_places,
     check_same_save,
     check_stamps,
-    contents_of,
     describe_save,
+    if_they_differ,
     ranks_in_a_model,
 )
 
@@ -92,13 +93,12 @@ class _Shard:
     paddings: list[int]
     run: dict[str, Any]
     recorded: tuple[int, int] | None
-    stored_rank: Any
+    stored_rank: int | str
     seals: dict[str, seal.Seal]
 
     @classmethod
     def of(cls, source: TorchFile, state: dict[str, Any]) -> _Shard:
-        extra, width = state["extra_state"], ranks_in_a_model(state)
-        ema = {key: tensors_in(extra[key]) for key in EMA_KEYS if extra.get(key)}
+        ema, width = averages_in(state), ranks_in_a_model(state)
         optimizer = state.get("last_optimizer_state")
         rank = read_settings(state, ["distributed_rank"]).get("distributed_rank")
         run = describe_save(state, state.get(RECORD_KEY, {}).get("origin"), optimizer is not None, list(ema))
@@ -112,7 +112,7 @@ class _Shard:
             read_paddings(stored_metadata(state)),
             run,
             Placement.of_file(state).shard,
-            rank // width if isinstance(rank, int) else rank,
+            rank // width if isinstance(rank, int) else repr(rank),
             read_seals(state.get(RECORD_KEY, {})),
         )
 
@@ -135,19 +135,10 @@ def _count(first: _Shard, layout: Layout, present: int, width: int) -> int:
     raise UpgradeError("the lengths of its parameters fit no number of shards. It was edited, or is damaged.")
 
 
-def _check_places(shards: Sequence[_Shard], layout: Layout, fingerprints: Sequence[Any]) -> None:
-    count = len(shards)
-    # Tools that reshard copy one rank's settings to all files.
-    ranks_are_stored = len({repr(shard.stored_rank) for shard in shards}) > 1
-    seen: dict[Any, str] = {}
-    for rank, (shard, fingerprint) in enumerate(zip(shards, fingerprints)):
-        claimed = shard.recorded[0] if shard.recorded else shard.stored_rank if ranks_are_stored else rank
-        if claimed != rank:
-            raise IncompleteSet(
-                f"it is shard {claimed} under the name of shard {rank}. Put the right file there.", path=shard.path
-            )
-        if not shard.recorded and not ranks_are_stored and seen.setdefault(fingerprint, shard.path) != shard.path:
-            raise IncompleteSet(f"it repeats {seen[fingerprint]}. Put shard {rank} there.", path=shard.path)
+def _check_places(shards: Sequence[_Shard], layout: Layout, files: Sequence[InputFile]) -> None:
+    count, stored = len(shards), if_they_differ([shard.stored_rank for shard in shards])
+    check_places(files, [s.recorded[0] if s.recorded else rank for s, rank in zip(shards, stored)], "shard", count)
+    for rank, shard in enumerate(shards):
         if not shard.fits(layout, count) or shard.paddings != [padding(h.numel, rank, count) for h in layout.blocks]:
             raise IncompleteSet(
                 f"its lengths are not those of shard {rank} of {count}. Put the right file there.", path=shard.path
@@ -216,7 +207,7 @@ def read_set(path: str, disk: Disk, opened: TorchFile | None = None) -> Checkpoi
     source, state = read(0)
     with blaming(source.file.path):
         checkpoint = without_weights(source, state)
-        layout = read_layout(metadata := stored_metadata(state))
+        layout = read_layout(stored_metadata(state))
         shards = [_Shard.of(source, state)]
         count = checkpoint.shard_count = _count(shards[0], layout, len(present), ranks_in_a_model(state))
         blocks = Placement.of_file(state).optimizer_blocks
@@ -233,7 +224,7 @@ def read_set(path: str, disk: Disk, opened: TorchFile | None = None) -> Checkpoi
             source, state = read(rank)
             with blaming(source.file.path):
                 shards.append(_Shard.of(source, state))
-                if not same_layout(metadata, stored_metadata(state)):
+                if read_layout(stored_metadata(state)) != layout:
                     raise IncompleteSet(
                         f"it holds another model or layout than {shards[0].path}. Use the shards of one save."
                     )
@@ -241,7 +232,7 @@ def read_set(path: str, disk: Disk, opened: TorchFile | None = None) -> Checkpoi
             checkpoint.files.append(source.file)
         checkpoint.warnings += check_stamps(checkpoint.files, "shards")
         if not renamed:
-            _check_places(shards, layout, [contents_of(file) for file in checkpoint.files])
+            _check_places(shards, layout, checkpoint.files)
     except IncompleteSet as error:
         error.first = checkpoint
         raise

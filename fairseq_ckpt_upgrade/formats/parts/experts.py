@@ -14,7 +14,7 @@ from ...storage import limits
 from ...storage.inputs import blaming
 from ...tensors.lazy import Weights
 from ..fairseq_file.optimizer_state import read_optimizer
-from ..fairseq_file.reader import EMA_KEYS, read_single, tensors_in, todays_state, without_weights
+from ..fairseq_file.reader import averages_in, read_single, tensors_in, todays_state, without_weights
 from ..fairseq_file.same_save import IncompleteSet
 from ..fairseq_file.shards import Disk
 from ..torch_file.reader import TorchFile
@@ -71,8 +71,7 @@ def _read(path: str, disk: Disk) -> tuple[TorchFile, dict[str, Any], Checkpoint]
     with blaming(path):
         state = todays_state(source.content)
         part = without_weights(source, state)
-        part.weights = tensors_in(state["model"])
-        part.ema = {key: tensors_in(state["extra_state"][key]) for key in EMA_KEYS if state["extra_state"].get(key)}
+        part.weights, part.ema = tensors_in(state["model"]), averages_in(state)
         part.optimizer = None if state.get(_OPTIMIZER) is None else UnnamedState("it is in several files.")
     return source, state, part
 
@@ -162,7 +161,7 @@ def read_experts(path: str, disk: Disk) -> Checkpoint:
         # Only what differs by rank is kept, since there may be hundreds.
         ema = {key: {name: t for name, t in held.items() if name in part.weights} for key, held in part.ema.items()}
         parts.append(dataclasses.replace(part, trainer_state={}, ties=first.ties, optimizer=optimizer, ema=ema))
-    find.check_places(parts, suffixes, find.RANK, experts)
+    find.check_suffixes(parts, suffixes, find.RANK, experts)
     table = _table(shared.weights, own.weights, experts, ranks)
     model = join([first, *parts[1:]], table, whole, f"{experts} experts on {ranks} ranks")
     return dataclasses.replace(model, trainer_state=with_settings(model.trainer_state, {"checkpoint_suffix": ""}))

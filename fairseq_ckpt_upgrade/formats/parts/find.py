@@ -10,7 +10,14 @@ from typing import Any
 from ...checkpoint.value import Checkpoint
 from ...report import few
 from ...storage.inputs import blaming
-from ..fairseq_file.same_save import IncompleteSet, at_launch, check_same_save, contents_of, describe_save
+from ..fairseq_file.same_save import (
+    IncompleteSet,
+    at_launch,
+    check_places,
+    check_same_save,
+    describe_save,
+    if_they_differ,
+)
 from ..fairseq_file.shards import set_name
 
 PART, RANK, SHARED = "-model_part-", "-rank-", "-shared"
@@ -82,20 +89,9 @@ def stored_suffix(part: Checkpoint) -> str:
     return str(at_launch(part.trainer_state, "checkpoint", "checkpoint_suffix"))
 
 
-def check_places(parts: Sequence[Checkpoint], suffixes: Sequence[str], kind: str, distinct: int) -> None:
-    """That each is what its name says. The first `distinct` hold different values."""
+def check_suffixes(parts: Sequence[Checkpoint], suffixes: Sequence[str], kind: str, distinct: int) -> None:
     claims = [int(match[1]) if (match := re.search(rf"{kind}([0-9]+)", each)) else None for each in suffixes]
-    # Scripts that reshard copy one part's settings to all.
-    stored = len(set(claims)) > 1
-    seen: dict[Any, str] = {}
-    for number, (part, claim) in enumerate(zip(parts, claims)):
-        if stored and claim not in (number, None):
-            raise IncompleteSet(
-                f"it is part {claim} under the name of part {number}. Put the right file there.", path=part.path
-            )
-        if not stored and number < distinct:
-            if (earlier := seen.setdefault(contents_of(part.files[0]), part.path)) != part.path:
-                raise IncompleteSet(f"it repeats {earlier}. Put part {number} there.", path=part.path)
+    check_places([part.files[0] for part in parts], if_they_differ(claims), "part", distinct)
 
 
 def check_same_tensors(first: Checkpoint, other: Checkpoint, names: Collection[str]) -> None:

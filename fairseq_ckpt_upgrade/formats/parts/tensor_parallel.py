@@ -91,7 +91,7 @@ def read_parts(named: Checkpoint, path: str, names: list[str], read: Callable[[s
         find.check_belongs(parts[0], part)
         find.check_same_tensors(parts[0], part, parts[0].weights)
         _count(part)
-    find.check_places(parts, [find.stored_suffix(part) for part in parts], find.PART, count)
+    find.check_suffixes(parts, [find.stored_suffix(part) for part in parts], find.PART, count)
     shards_each = f" of {named.shard_count} FSDP shards each" if (named.shard_count or 1) > 1 else ""
     return as_ordinary(parts, whole, f"{count} tensor-parallel parts{shards_each}")
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 import struct
-from argparse import Namespace
 from collections import OrderedDict
 from typing import Any, BinaryIO, Dict
 
-from ...checkpoint.objects import RESTORED, Constructed, Size, StoredDictionary
+from ...checkpoint.objects import RESTORED, Constructed, Size, StoredDictionary, namespace_of
 from ...errors import UpgradeError
 from ...storage import limits
-from ...tensors.derived import as_strided, negated, reach, row_major
+from ...tensors.derived import as_strided, negated, reach
 from ...tensors.lazy import LazyTensor
 from .unpickle import Global, Instance, StorageOpener, record_pickle
 
@@ -91,14 +90,11 @@ class _Rebuilder:
             data, dtype, shape, order = item.arguments[:4]
             data = self.value(data, depth)
             buffer = data if isinstance(data, Constructed) else Constructed("builtins.bytearray", (data,))
-            return Constructed(
-                "numpy.ndarray", (tuple(shape), dtype.state[1] + dtype.arguments[0], buffer, 0, None, order)
-            )
+            return _array(shape, dtype, buffer, order)
         if item.path == "numpy.core.multiarray._reconstruct" and item.arguments[0].path == "numpy.ndarray":
             _, shape, dtype, by_column, data = item.state
             buffer = Constructed("builtins.bytearray", (self.value(data, depth),))
-            described = (tuple(shape), dtype.state[1] + dtype.arguments[0], buffer, 0, None, "F" if by_column else "C")
-            return Constructed("numpy.ndarray", described) if buffer.is_harmless else None
+            return _array(shape, dtype, buffer, "F" if by_column else "C") if buffer.is_harmless else None
         return None
 
     def _constructed(self, item: Instance, depth: int) -> Constructed:
@@ -111,11 +107,6 @@ class _Rebuilder:
             arguments = ((*(arguments[0] if arguments else ()), *item.appended), *(arguments[1:] or [None]))
         return Constructed(path, self.value(arguments, depth))
 
-    def _namespace(self, state: Any, depth: int) -> Namespace:
-        namespace = Namespace()
-        vars(namespace).update({str(key): inner for key, inner in self.value(state, depth).items()})
-        return namespace
-
     def _instance(self, item: Instance, depth: int) -> Any:
         path, arguments, state = item.path, item.arguments, item.state
         if path.startswith(("torch._utils._rebuild", "torch._tensor._rebuild")):
@@ -126,12 +117,12 @@ class _Rebuilder:
             if isinstance(state, dict) and "_metadata" in state:
                 vars(ordered)["_metadata"] = self.value(state["_metadata"], depth)
             elif isinstance(state, dict) and state.keys() & ordered.keys():  # a Namespace, as --plain writes it
-                return self._namespace(state, depth)
+                return namespace_of(self.value(state, depth).items())
             return ordered
         if path == "collections.defaultdict":
             return self.value(item.items, depth)
         if path == "argparse.Namespace":
-            return self._namespace(state or {}, depth)
+            return namespace_of(self.value(state or {}, depth).items())
         if path == "torch.Size":
             return Size(self.value(arguments[0], depth))
         if path == "builtins.set":
@@ -161,11 +152,13 @@ class _Rebuilder:
         return self.value(item.items or item.appended or plain, depth)
 
 
+def _array(shape: Any, dtype: Instance, buffer: Constructed, order: str) -> Constructed:
+    return Constructed("numpy.ndarray", (tuple(shape), dtype.state[1] + dtype.arguments[0], buffer, 0, None, order))
+
+
 def _with_flags(tensor: LazyTensor, flags: Any = None) -> LazyTensor:
     """torch saves a lazily negated or conjugated tensor as its storage and a flag."""
-    if not flags:
-        return tensor
-    names = {name for name, value in flags.items() if value}
+    names = {name for name, value in (flags or {}).items() if value}
     if unknown := names - {"neg", "conj"}:
         raise UpgradeError(f"a tensor has the flag {min(map(str, unknown))}, which we don't read. Save a clone of it.")
     return negated(tensor, real="neg" in names, imaginary=len(names) == 1) if names else tensor
@@ -177,8 +170,6 @@ def _tensor(storage: Any, offset: Any, shape: Any, strides: Any) -> LazyTensor:
     numbers = (offset, *shape, *strides)
     if {*map(type, numbers)} != {int} or min(numbers) < 0 or max(numbers) >= 1 << 62:
         raise ValueError("a tensor has no valid offset, shape or strides")
-    if not offset and 0 < math.prod(shape) == storage.numel and tuple(strides) == row_major(tuple(shape)):
-        return storage.reshape(shape)
     if all(shape) and offset + reach(shape, strides) > storage.numel:
         raise UpgradeError(f"it is damaged: a tensor of shape {list(shape)} reaches outside its storage.")
     if math.prod(size or 1 for size in shape) > max(storage.numel, limits.REPEATED_ELEMENTS):

@@ -21,11 +21,6 @@ class Global(NamedTuple):
     path: str
 
 
-def _named(module: str, name: str) -> Global:
-    module = "builtins" if module == "__builtin__" else module.replace("numpy._core", "numpy.core")
-    return Global(f"{module}.{name}")
-
-
 class Instance:
     """What the pickle asked to build, not built."""
 
@@ -118,7 +113,8 @@ class _Reader(pickle._Unpickler):
         return line
 
     def find_class(self, module: str, name: str) -> Global:
-        return _named(module, name)
+        module = "builtins" if module == "__builtin__" else module.replace("numpy._core", "numpy.core")
+        return Global(f"{module}.{name}")
 
     def persistent_load(self, identifier: Any) -> Any:
         if self._open_storage is None or identifier[0] != "storage":
@@ -218,20 +214,9 @@ def _counted(action: Callable[[_Reader], object]) -> Callable[[_Reader], None]:
 
 
 # One byte of these costs a hundred or more of memory.
-for _name in (
-    "MARK",
-    "EMPTY_LIST",
-    "EMPTY_DICT",
-    "EMPTY_SET",
-    "REDUCE",
-    "NEWOBJ",
-    "NEWOBJ_EX",
-    "BINPERSID",
-    "TUPLE1",
-    "TUPLE2",
-    "TUPLE3",
-):
-    _Reader.dispatch[getattr(pickle, _name)[0]] = _counted(_Reader.dispatch[getattr(pickle, _name)[0]])
+_COSTLY = pickle.MARK + pickle.EMPTY_LIST + pickle.EMPTY_DICT + pickle.EMPTY_SET + pickle.REDUCE + pickle.NEWOBJ
+_COSTLY += pickle.NEWOBJ_EX + pickle.BINPERSID + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
+_Reader.dispatch.update({code: _counted(_Reader.dispatch[code]) for code in _COSTLY})
 
 
 def record_pickle(stream: BinaryIO, open_storage: StorageOpener | None) -> Any:

@@ -96,10 +96,7 @@ class _WithHead(Table):
             labels = [kept.get(str(row), f"LABEL_{row}") for row in range(count)]
             if not (kept or job.settings.get("regression_target")):
                 job.report.warnings.append("Its labels are numbered. For their names, put label/dict.txt beside it.")
-        named = {
-            "id2label": {str(row): label for row, label in enumerate(labels)},
-            "label2id": rows_of(labels),
-        }
+        named = {"id2label": {str(row): label for row, label in enumerate(labels)}, "label2id": rows_of(labels)}
         regression = {"problem_type": "regression"} if job.settings.get("regression_target") else {}
         return {**super().config_of(job), **named, **regression}
 
@@ -109,11 +106,8 @@ class _WithHead(Table):
 
 
 class Bart(_WithHead, bart.Bart):
-    model, mark, embedding = (
-        "BartForSequenceClassification",
-        "classification_head.out_proj.weight",
-        bart.Bart.embedding[:3],
-    )
+    model, mark = "BartForSequenceClassification", "classification_head.out_proj.weight"
+    embedding = bart.Bart.embedding[:3]
     optional_keys = {**Table.optional_keys, **_WithHead.optional_keys}
 
 
@@ -122,11 +116,8 @@ class MBart(Bart, bart.MBart):
 
 
 class Roberta(_WithHead, roberta.Roberta):
-    model, mark, embedding = (
-        "RobertaForSequenceClassification",
-        "classifier.out_proj.weight",
-        roberta.Roberta.embedding[:1],
-    )
+    model, mark = "RobertaForSequenceClassification", "classifier.out_proj.weight"
+    embedding = roberta.Roberta.embedding[:1]
     optional_keys = {**roberta.Roberta.optional_keys, **_WithHead.optional_keys}
     spare = ("encoder.lm_head.{bias,dense.*,layer_norm.*}",)
 

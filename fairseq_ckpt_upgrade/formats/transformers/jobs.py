@@ -10,7 +10,6 @@ from typing import Any
 from ...checkpoint.symbols import Vocabulary
 from ...checkpoint.value import Checkpoint
 from ...report import Report
-from ...storage.atomic import Part
 from ...tensors.lazy import LazyTensor, Weights
 from ..safetensors_file import INDEX, SINGLE, read_json
 
@@ -78,7 +77,6 @@ class Export:
     # JSON and other files by name.
     documents: dict[str, Any] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
-    parts: list[Part] = field(default_factory=list)
     # More files of tensors by name, and the entries of the fairseq file that they stand for.
     beside: dict[str, Weights] = field(default_factory=dict)
     taken: list[str] = field(default_factory=list)

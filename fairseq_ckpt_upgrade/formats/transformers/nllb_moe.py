@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from ...catalog.parts import EXPERT_COUNT, GATE, expert_name, has_experts
+from ...catalog.settings.exported import ROUTING
 from ...catalog.sizes import Settings
 from ...errors import UpgradeError
 from .bart import M2M100, STACKS
 from .jobs import CONFIG, Export, Import
-from .table import ROUTING, LayerShapes, same
+from .table import LayerShapes, same
 
 _FRACTION = "moe_eval_capacity_token_fraction"
 _RENAMED = {"encoder_attn": "cross_attention", "final_layer_norm": "ff_layer_norm", "fc": "ffn.fc"}
@@ -82,9 +83,7 @@ class NllbMoe(M2M100):
         for stack in STACKS:
             gates = [f"{stack}.layers.{n}.moe_layer.{GATE}" for n in range(settings[f"{stack}_layers"])]
             found = [(n + 1, job.shape(gate)[0]) for n, gate in enumerate(gates) if gate in job.checkpoint.weights]
-            settings[f"{stack}_moe_freq"], settings[EXPERT_COUNT] = (
-                found[0] if found else (0, settings.get(EXPERT_COUNT))
-            )
+            settings[f"{stack}_moe_freq"], settings[EXPERT_COUNT] = next(iter(found), (0, settings.get(EXPERT_COUNT)))
         return settings
 
     def config_of(self, job: Export) -> dict[str, Any]:

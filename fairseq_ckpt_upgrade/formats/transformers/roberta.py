@@ -48,11 +48,8 @@ class Roberta(Table):
     keys = ENCODER_KEYS
     optional_keys = {"dropout": "hidden_dropout_prob", "attention_dropout": "attention_probs_dropout_prob"}
     fixed = {**SPECIAL_IDS, "layer_norm_eps": 1e-5, "position_embedding_type": "absolute"}
-    needs, unsupported, defaults = (
-        ("max_position_embeddings",),
-        ("is_decoder", "add_cross_attention"),
-        {"layer_norm_eps": 1e-12},
-    )
+    needs, unsupported = ("max_position_embeddings",), ("is_decoder", "add_cross_attention")
+    defaults = {"layer_norm_eps": 1e-12}
     base, bare = "roberta.", "embeddings|encoder|pooler"
     embedding: tuple[str, ...] = (base + _WORDS, "lm_head.decoder.weight")
     # The norms of a layer, and those around the layers.

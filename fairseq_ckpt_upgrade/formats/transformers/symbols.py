@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from ...catalog.families.transformer import OUTPUT, SOURCE, TARGET
 from ...catalog.languages import M2M_100
 from ...catalog.published import PUBLISHED
-from ...checkpoint.symbols import MASK, SPECIALS, Vocabulary, language_code, todays_codes
+from ...checkpoint.symbols import MASK, SPECIALS, Vocabulary, language_code, todays_codes, tokens_by_row
 from ...errors import UpgradeError
 from ...report import few
 from ...tensors.lazy import concatenate
@@ -33,9 +34,10 @@ def with_word_ends(symbols: Sequence[str]) -> list[str]:
     return [*SPECIALS, *pieces]
 
 
-def _without_word_ends(tokens: Sequence[str]) -> list[str]:
-    pieces = (each[: -len(WORD_END)] if each.endswith(WORD_END) else each + GOES_ON for each in tokens[len(SPECIALS) :])
-    return [*SPECIALS, *pieces]
+def without_word_ends(tokens: Sequence[Any]) -> list[Any]:
+    """Return the tokens as fairseq spells them. A row without a token stays None."""
+    pieces = (t and (t[: -len(WORD_END)] if t.endswith(WORD_END) else t + GOES_ON) for t in tokens[len(SPECIALS) :])
+    return [*tokens[: len(SPECIALS)], *pieces]
 
 
 def tokenizer_class(job: Import) -> str:
@@ -43,23 +45,16 @@ def tokenizer_class(job: Import) -> str:
 
 
 def tokens_of(job: Import, side: str) -> dict[int, str]:
-    if own := next(filter(None, map(job.document, OF_SIDE.get(side, ()))), None):
-        return {row: token for token, row in own.items()}
-    if whole := job.document("tokenizer.json"):
-        listed = whole["model"]["vocab"]
-        pairs = listed.items() if isinstance(listed, dict) else ((entry[0], row) for row, entry in enumerate(listed))
-        tokens = {row: token for token, row in pairs}
-        return {**tokens, **{added["id"]: added["content"] for added in whole.get("added_tokens", ())}}
+    if own := next(filter(None, map(job.document, (*OF_SIDE.get(side, ()), "tokenizer.json"))), None):
+        return tokens_by_row(own)
     listed = job.document("vocab.json")
     if any(isinstance(each, dict) for each in listed.values()):  # one for each language
-        listed = listed.get(job.language or job.document(TOKENIZER_CONFIG).get("target_lang"), {})
-        return {row: token for token, row in listed.items()}
-    tokens = {row: token for token, row in listed.items()}
-    name = tokenizer_class(job)
+        return tokens_by_row(listed.get(job.language or job.document(TOKENIZER_CONFIG).get("target_lang"), {}))
+    tokens, name = tokens_by_row(listed), tokenizer_class(job)
     if tokens and (name.startswith("M2M100") or (job.config["model_type"] == "m2m_100" and name == "None")):
         # That tokenizer has the languages in its code.
         return {**tokens, **{len(tokens) + index: f"__{code}__" for index, code in enumerate(M2M_100)}}
-    return tokens and {**tokens, **{row: token for token, row in job.document("added_tokens.json").items()}}
+    return tokens and {**tokens, **tokens_by_row(job.document("added_tokens.json"))}
 
 
 def gather_languages(job: Import) -> None:
@@ -87,7 +82,7 @@ def read_vocabulary(job: Import, side: str, rows: int, spelling: str) -> Vocabul
         raise UpgradeError(f"its tokenizer does not begin with {' '.join(SPECIALS)}, as every fairseq dictionary does.")
     symbols = [str(tokens[row]) if row in tokens else f"madeupword{row}" for row in range(rows)]
     if any(symbol.endswith(WORD_END) for symbol in symbols):
-        symbols = _without_word_ends(symbols)
+        symbols = without_word_ends(symbols)
     elif job.document(TOKENIZER_CONFIG).get(WHOLE_WORDS):
         symbols = [symbol[1:] if symbol.startswith("▁") else symbol for symbol in symbols]
     found = [row for row in range(rows) if spelling and _LANGUAGE.fullmatch(symbols[row])]

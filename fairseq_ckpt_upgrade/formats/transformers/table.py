@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Dict, Optional, Tuple
 
 from ...catalog.family import Family
-from ...catalog.settings.exported import NO_LIBRARY_HAS
+from ...catalog.settings.exported import NO_LIBRARY_HAS, ROUTING
 from ...catalog.sizes import Settings, Shapes
 from ...checkpoint.settings import with_settings
 from ...checkpoint.symbols import Vocabulary
@@ -23,18 +23,6 @@ ENCODER_KEYS = {
     "activation_fn": "hidden_act",
 }
 SPECIAL_IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
-# The settings of experts that only NLLB's class has.
-ROUTING = frozenset(
-    [
-        "moe_gating_use_fp32",
-        "moe_normalize_gate_prob_before_dropping",
-        "use_moe_pad_mask",
-        "moe_batch_prioritized_routing",
-        "moe_second_expert_policy",
-        "moe_eval_capacity_token_fraction",
-        "moe_eom",
-    ]
-)
 _ANY_TASK = {"data": ".", "seed": 1, "criterion": "cross_entropy", "dataset_impl": None}
 # By a glob of modules, the shape of the weight. The first glob that matches counts, and None is any length.
 LayerShapes = Dict[str, Tuple[Optional[int], ...]]
