@@ -19,7 +19,7 @@ from ...checkpoint.flat_layout import join
 from ...errors import UpgradeError
 from ...report import fold
 from ...tensors.lazy import LazyTensor, Weights
-from ..plan.deferred import Deferred, run_hook
+from ..plan.deferred import Deferred, run_hook, with_memory
 from ..plan.target import Initial, Target
 from .model import LiveModel, is_a, overrides
 
@@ -33,14 +33,27 @@ class Edit(NamedTuple):
     path: str
     attribute: str
     value: Any
+    # For a buffer, whether the state dict has it.
+    persistent: bool | None
+
+
+def _for_the_model(value: Any) -> Any:
+    """Return what a method has made, with memory for each tensor in it that came from the state dict."""
+    for module in value.modules() if isinstance(value, nn.Module) else ():
+        for table in (module._parameters, module._buffers):
+            table.update({name: with_memory(tensor) for name, tensor in table.items()})
+    return with_memory(value)
 
 
 def apply_edits(model: LiveModel, edits: Sequence[Edit]) -> LiveModel:
     like = next(model.root.parameters(), None)
-    for path, attribute, value in edits:
+    for path, attribute, value, persistent in edits:
         if isinstance(value, nn.Module) and like is not None:
             value = value.to(device=like.device, dtype=like.dtype)
-        setattr(model.modules[path], attribute, value)
+        if persistent is None:
+            setattr(model.modules[path], attribute, value)
+        else:
+            model.modules[path].register_buffer(attribute, value, persistent)
     return LiveModel(model.root) if edits else model
 
 
@@ -142,9 +155,9 @@ class MethodRunner:
             now = contents(module)
             for attribute in {**before[path], **now}:
                 old, new = before[path].get(attribute, _ABSENT), now.get(attribute)
-                portable = isinstance(new, (*_ATOMS, nn.Module, nn.Parameter)) or attribute in module._buffers
-                if new is not old and portable:
-                    self.edits.append(Edit(path, attribute, new))
+                saved = attribute not in module._non_persistent_buffers_set if attribute in module._buffers else None
+                if new is not old and (saved is not None or isinstance(new, (*_ATOMS, nn.Module, nn.Parameter))):
+                    self.edits.append(Edit(path, attribute, _for_the_model(new), saved))
         if self.edits:
             self._follow_structure(LiveModel(modules[""]))
         return weights, attachments

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Callable
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from ...errors import UpgradeError
@@ -49,6 +50,8 @@ class Deferred(torch.Tensor):
         view: Any = {"strides": like.stride(), "storage_offset": like.storage_offset()}
         tensor = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=_CPU, **view)
         tensor.storage_of = storage
+        if hasattr(torch._C, "_set_throw_on_mutable_data_ptr"):  # so any other way to its memory is an error
+            torch._C._set_throw_on_mutable_data_ptr(tensor)
         return tensor
 
     def __init__(self, storage: _Storage, like: torch.Tensor) -> None:
@@ -74,19 +77,6 @@ class Deferred(torch.Tensor):
 
     def lazy(self) -> LazyTensor:
         return from_torch(self.values_now()) if self.storage_of.changed() else self._lazy_view()
-
-    # These reach for memory without going through the dispatcher.
-    def numpy(self, **keywords: Any) -> Any:
-        return self.values_now().numpy(**keywords)
-
-    def tolist(self) -> Any:
-        return self.values_now(writable=False).tolist()
-
-    def data_ptr(self) -> int:
-        return self.values_now().data_ptr()
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self.values_now(writable=False))
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.clone()
@@ -127,6 +117,35 @@ class Deferred(torch.Tensor):
         return first if schema.is_mutable and isinstance(first, Deferred) and "out" not in kwargs else result
 
 
+def with_memory(value: Any, writable: bool = True) -> Any:
+    """Return a `Deferred` as one of torch's own tensors or parameters, and any other value as it is."""
+    if not isinstance(value, Deferred):
+        return value
+    tensor = value.values_now(writable)
+    return torch.nn.Parameter(tensor, value.requires_grad) if isinstance(value, torch.nn.Parameter) else tensor
+
+
+def _on_real_values(name: str, writable: bool) -> Callable[..., Any]:
+    return lambda self, *given, **named: getattr(self.values_now(writable), name)(*map(with_memory, given), **named)
+
+
+# These methods reach for memory without going through the dispatcher. The first two only read it.
+_RAW = """tolist __repr__ numpy data_ptr const_data_ptr storage untyped_storage _typed_storage __dlpack__ __reduce_ex__
+share_memory_ apply_ map_ map2_"""
+for _number, _name in enumerate(_RAW.split()):
+    setattr(Deferred, _name, _on_real_values(_name, writable=_number > 1))
+
+
+class _RealOperands(TorchFunctionMode):
+    """For the calls by which one of torch's own tensors takes another's memory. The dispatcher sees none of them."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        takes_memory = getattr(function, "__name__", "") in ("__set__", "map_", "map2_")
+        if takes_memory and not isinstance(args[0], Deferred):
+            args = map(with_memory, args)
+        return function(*args, **kwargs or {})
+
+
 def _as_lazy(state_dict: Mapping[str, Any], seen: dict[int, LazyTensor]) -> Iterator[tuple[str, LazyTensor]]:
     for name, value in state_dict.items():
         if isinstance(value, torch.Tensor):
@@ -147,13 +166,12 @@ def run_hook(
     shown.update(versions)
     state_dict = {**{name: shown[tensor] for name, tensor in weights.items()}, **attachments}
     try:
-        with torch.no_grad():
+        with torch.no_grad(), _RealOperands():
             returned = hook(state_dict)
-            result = returned if isinstance(returned, Mapping) else state_dict
-            unchanged = {id(real): lazy for lazy, real in versions.items() if from_torch(real).read() == lazy.read()}
-            return dict(_as_lazy(result, unchanged)), {
-                k: v for k, v in result.items() if not isinstance(v, torch.Tensor)
-            }
+        result = returned if isinstance(returned, Mapping) else state_dict
+        unchanged = {id(real): lazy for lazy, real in versions.items() if from_torch(real).read() == lazy.read()}
+        others = {name: value for name, value in result.items() if not isinstance(value, torch.Tensor)}
+        return dict(_as_lazy(result, unchanged)), others
     except UpgradeError:
         raise
     except Exception as error:
