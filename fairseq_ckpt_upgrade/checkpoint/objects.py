@@ -37,11 +37,12 @@ _HARMLESS = {
     "pathlib.PureWindowsPath": "s*",
     "torch.device": "si?",
     "fairseq.data.encoders.sentencepiece_bpe.SentencepieceBPE": "d",
-    "sentencepiece.SentencePieceProcessor": "b",
+    "sentencepiece.SentencePieceProcessor": "[bd]",
 }
 # A fork's task keeps its tokenizer in its state. The one argument of each is the state that pickle gives it.
 RESTORED = tuple(path for path in _HARMLESS if "sentencepiece" in path)
-_TORCH_DTYPE = re.compile(r"torch\.(b?float|u?int|complex)(8|16|32|64|128)|torch\.bool")
+# Types that are stored as values: torch's dtypes, and what a tokenizer returns.
+_TYPE = re.compile(r"torch\.(b?float|u?int|complex)(8|16|32|64|128)|torch\.bool|builtins\.(int|str)")
 _ARRAY_DTYPE = re.compile(r"[<>|]([biufcSU])(\d{1,9})")
 
 
@@ -76,7 +77,7 @@ class StoredDictionary:
 
 @dataclass(frozen=True)
 class Constructed:
-    """An array, a path, a counter or the like, as the call that makes it. Without arguments, a name: a torch dtype."""
+    """An array, a path, a counter or the like, as the call that makes it. Without arguments, a type."""
 
     path: str
     arguments: tuple[Any, ...] | None
@@ -85,7 +86,7 @@ class Constructed:
     @property
     def is_harmless(self) -> bool:
         if self.arguments is None:
-            return bool(_TORCH_DTYPE.fullmatch(self.path))
+            return bool(_TYPE.fullmatch(self.path))
         letters = "".join("c" if isinstance(a, Constructed) else _LETTERS.get(type(a), "?") for a in self.arguments)
         if self.path not in _HARMLESS or not re.fullmatch(_HARMLESS[self.path], letters):
             return False
@@ -101,13 +102,13 @@ class Constructed:
     def build(self) -> Any:
         module, _, name = self.path.rpartition(".")
         try:
-            if self.path in RESTORED and self.arguments:
+            if self.path in RESTORED:
                 import_extra("sentencepiece", "sentencepiece")
-                made = getattr(importlib.import_module(module), name)
-                made, (state,) = made.__new__(made), self.arguments
-                vars(made).update(state) if isinstance(state, dict) else made.__setstate__(state)
-                return made
             made = getattr(importlib.import_module(module), name)
+            if self.path in RESTORED and self.arguments:
+                made = made.__new__(made)
+                (getattr(made, "__setstate__", None) or vars(made).update)(*self.arguments)
+                return made
             return made if self.arguments is None else made(*self.arguments)
         except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError) as error:
             raise UpgradeError(f"a stored {self.path} is damaged: {error}. Copy or download it again.") from error

@@ -13,7 +13,7 @@ from os.path import basename, dirname
 from typing import Any
 from urllib.parse import unquote
 
-import huggingface_hub
+import huggingface_hub.constants
 from tqdm import tqdm
 
 from ..errors import UpgradeError

@@ -11,6 +11,8 @@ from support.commands import refusal, tool
 from support.legacy import FSDP, ROOT
 from support.processes import Refused, run
 
+from fairseq_ckpt_upgrade import UpgradeError, families, register_family
+
 EXAMPLE = ROOT / "user_dir_example"
 MINE = ["--user-dir", EXAMPLE]
 FLAGS = ["--task", "language_modeling", "--arch", "bigram", "--width", 24, "--depth", 3, "--score-temperature", 2]
@@ -164,3 +166,40 @@ def test_a_described_model_exports_as_its_stock_one_unless_a_setting_of_its_own_
     tool(*words, tmp_path / "hf")
     logits = in_transformers.outputs(in_transformers.loaded(tmp_path / "hf"), training.inputs(legacy.arrays(name)))
     assert legacy.logit_gap(logits["logits"].numpy(), name) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("parts", "cause"),
+    [
+        ({"marks": ("a.{b",)}, "is no glob"),
+        ({"marks": ()}, "nothing would find it"),
+        ({"marks": ("*.weight",)}, "must be a tensor's whole name"),
+        ({"marks": (), "architectures": ("x",), "rows": (families.Rows("a", "target"),)}, "so it needs marks"),
+        ({"settings": {"computing": "a"}}, "must be a Kinds"),
+        ({"tasks": {"translation": families.OwnTask("translation")}}, "must be none of fairseq's"),
+        ({"stock": families.Stock("mine")}, "one of fairseq's architectures"),
+        ({"stock": families.Stock("transformer", spare="a.*")}, "spare tensors must be a tuple"),
+    ],
+)
+def test_a_description_that_could_not_work_is_refused_at_once(parts, cause):
+    with pytest.raises(UpgradeError, match=cause):
+        register_family(families.Family(**{"name": "mine", "marks": ("a.weight",), **parts}))
+
+
+_IN_MODELS = """
+from fairseq.models import register_model_architecture
+from fairseq.models.transformer import base_architecture
+
+register_model_architecture("transformer", "kept_in_models")(base_architecture)
+"""
+
+
+def test_the_tool_imports_a_user_dirs_folder_of_models_as_fairseq_does(tmp_path):
+    (models := tmp_path / "with_models" / "models").mkdir(parents=True)
+    for folder in (models, models.parent):
+        (folder / "__init__.py").touch()
+    (models / "mine.py").write_text(_IN_MODELS)
+    own = ["--user-dir", models.parent]
+    made_up.built(made_up.translation(tmp_path, *own, arch="kept_in_models"), tmp_path / "x.pt")
+    assert "needs the --user-dir" in tool("inspect", tmp_path / "x.pt")
+    assert "needs the --user-dir" not in run(tool, "inspect", tmp_path / "x.pt", *own)

@@ -1,6 +1,7 @@
 """Imitations of the forks' files. The judges are the old revisions' outputs, stock fairseq and transformers."""
 
 import copy
+import json
 import shlex
 from argparse import Namespace
 
@@ -303,3 +304,77 @@ def _width_of_the_keys(name):
 def test_av_huberts_decoder_attends_at_its_own_width_as_it_did_in_2021():
     assert run(_width_of_the_keys, "av_hubert_seq2seq") == 16
     assert run(_width_of_the_keys, "other") == run(_width_of_the_keys, "other", patches="stock") == 512
+
+
+def test_wavlm_comes_from_transformers_under_its_own_names(tmp_path):
+    model = shaken(transformers.WavLMModel(transformers.WavLMConfig(**ACOUSTIC, num_buckets=8, max_bucket_distance=30)))
+    model.save_pretrained(first := tmp_path / "first")
+    transformers.Wav2Vec2FeatureExtractor(do_normalize=False).save_pretrained(first)
+    tool("upgrade", first, "-o", path := tmp_path / "WavLM.pt")
+    content, weights = training.read(path), model.state_dict()
+    for theirs, ours in WAVLM_NAMES.items():
+        weights = {name.replace(theirs, ours): tensor for name, tensor in weights.items()}
+    training.assert_same(content["model"], weights)
+    assert (content["cfg"]["max_distance"], content["cfg"]["gru_rel_pos"]) == (30, True)
+    assert torch.equal(exported(path, tmp_path / "again")(SOUND)[0], model(SOUND)[0])
+
+
+def test_mms_keeps_each_languages_letters(tmp_path):
+    sizes = {**ACOUSTIC, "do_stable_layer_norm": True, "feat_extract_norm": "layer", "adapter_attn_dim": 3}
+    letters, first = {"eng": "|abcd", "fra": "é|xyzab"}, tmp_path / "first"
+    rows = {
+        code: {t: n for n, t in enumerate(["<pad>", "<s>", "</s>", "<unk>", *own])} for code, own in letters.items()
+    }
+    for code in ("fra", "eng"):
+        model = shaken(transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**sizes, vocab_size=len(rows[code]))))
+        model.save_pretrained(first)
+        torch.save({name: each.data for name, each in model._get_adapters().items()}, first / f"adapter.{code}.bin")
+    (tmp_path / "vocab.json").write_text(json.dumps(rows))
+    transformers.Wav2Vec2CTCTokenizer(str(tmp_path / "vocab.json"), target_lang="eng").save_pretrained(first)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(first)
+    tool("upgrade", first, "-o", path := tmp_path / "mms" / "model.pt")
+    tool("export", path, "-o", again := tmp_path / "again", "--to", "transformers")
+    for code, known in rows.items():
+        details = {"target_lang": code, "ignore_mismatched_sizes": True}
+        ours, theirs = (type(model).from_pretrained(each, **details)(SOUND).logits for each in (again, first))
+        assert torch.equal(ours, theirs)
+        assert transformers.AutoTokenizer.from_pretrained(again, target_lang=code).vocab[code] == known
+
+
+def _store_a_tokenizer(path, pieces):
+    from fairseq.data.encoders.sentencepiece_bpe import SentencepieceBPE
+
+    tokenizer = SentencepieceBPE(Namespace(**_BY_PIECES, sentencepiece_model=str(pieces)))
+    made_up.edited(path, "transformer_090_sgd", lambda content: content.update(task_state={"tokenizer": tokenizer}))
+    return tokenizer.encode("a cab"), tokenizer.sp.encode("a cab")
+
+
+def _split_with_stored(path):
+    from fairseq import checkpoint_utils
+
+    tokenizer = checkpoint_utils.load_checkpoint_to_cpu(str(path))["task_state"]["tokenizer"]
+    return tokenizer.encode("a cab"), tokenizer.sp.encode("a cab")
+
+
+_BY_PIECES = {"sentencepiece_enable_sampling": False, "sentencepiece_alpha": None}
+
+
+def test_a_tokenizer_in_a_tasks_state_still_splits_text(tmp_path):
+    (pieces := tmp_path / "spm.model").write_bytes(made_up.splitter().serialized_model_proto())
+    expected = run(_store_a_tokenizer, source := tmp_path / "x.pt", pieces, patches="stock")
+    assert run(_split_with_stored, source) == expected
+    tool("export", source, "-o", tmp_path / "tensors", "--to", "safetensors")
+    for number, each in enumerate((source, tmp_path / "tensors")):
+        output = tmp_path / str(number) / "x.pt"
+        assert "classes that we don't know" not in tool("upgrade", each, "-o", output)
+        assert run(_split_with_stored, output, patches="stock") == expected
+    assert "Leave out --plain" in refusal("upgrade", source, "-o", tmp_path / "plain.pt", "--plain")
+
+
+def test_inspect_judges_an_export_of_a_fork_as_the_model_that_it_is(tmp_path):
+    folder = made_up.copied(legacy.model("transformer_090_sgd").parent, tmp_path / "fork")
+    path = made_up.edited(
+        folder / "model.pt", folder / "model.pt", lambda c: setattr(c["args"], "arch", "transformer_4x")
+    )
+    said = json.loads(tool("inspect", path, "--json"))["exports"]["transformers"]
+    assert said["class"] == type(exported(path, tmp_path / "hf")).__name__

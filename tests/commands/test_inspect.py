@@ -3,6 +3,8 @@
 import json
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -158,3 +160,17 @@ def test_our_record_is_credited_only_to_a_file_that_has_it(tmp_path):
     (tmp_path / "bare").replace(folder / "model.safetensors")
     assert "record" not in tool("inspect", folder).replace(str(folder), "")
     assert described(folder)["written_by"] is None
+
+
+def test_many_files_are_described_as_each_is_alone(tmp_path):
+    """From 16 files on, several processes share the work."""
+    for number in range(18):
+        (tmp_path / str(number)).mkdir()
+        shutil.copy(legacy.model(legacy.NAMES[number % 3]), tmp_path / str(number))
+    (tmp_path / "7" / "model.pt").write_bytes(legacy.model("mbart_like").read_bytes()[:5000])
+    words = [sys.executable, "-m", "fairseq_ckpt_upgrade", "inspect", tmp_path, "--json"]
+    done = subprocess.run(words, capture_output=True, text=True)
+    lines = list(map(json.loads, done.stdout.splitlines()))
+    assert (done.returncode, len(lines)) == (2, 18)
+    assert "cut short" in lines.pop(7)["error"]
+    assert lines == [json.loads(tool("inspect", line["path"], "--json")) for line in lines]

@@ -294,3 +294,48 @@ def test_a_missing_library_gets_the_line_that_installs_it(absent, package, work,
         assert f"needs {absent}. Run: " in done.stderr
         assert package in done.stderr.partition(" install ")[2]
     assert not os.listdir(tmp_path)
+
+
+def _compared_by_likeliest(*arguments):
+    from fairseq_ckpt_upgrade.engine.running import comparing
+
+    comparing._KEPT_BYTES, comparing._LIKELIEST = 0, 5  # as for a large dictionary, where whole scores would not fit
+    return running_here(*arguments)
+
+
+def test_scores_that_are_kept_only_in_part_still_show_a_fault(work, tmp_path):
+    others = {"right": work / "transformers", "wrong": _planted_in_fairseq(work, tmp_path)["weight"]}
+    commands = {name: ("diff", work / "model.pt", other, "--run") for name, other in others.items()}
+    found = run_each(_compared_by_likeliest, commands, patches=None)
+    assert (found["right"].status, found["wrong"].status) == (0, 1), found
+
+
+def test_each_pair_of_languages_is_run_and_a_folder_may_lack_its_tokenizer(work, tmp_path):
+    pairs = ["--set", "lang_pairs=de-en,en-fr,fr-de"]
+    tool("upgrade", work / "model.pt", "-o", source := tmp_path / "several" / "model.pt", *pairs)
+    tokenizer = ["--sentencepiece-model", work / "spm.model"]
+    tool("export", source, "-o", folder := tmp_path / "hf", "--to", "transformers", *tokenizer)
+    swapped = _edited(folder, tmp_path / "swapped", "tokenizer.json", _swap_pieces("fr_XX", "de_DE"))
+    shutil.copytree(folder, bare := tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    tool("export", CTC, "-o", deaf := tmp_path / "deaf", "--to", "transformers")
+    (deaf / "preprocessor_config.json").unlink()
+    found = ran(
+        right=("diff", source, folder, "--run", *tokenizer),
+        swapped=("diff", source, swapped, "--run", *tokenizer),
+        bare=("diff", source, bare, "--run"),
+        both_bare=("diff", bare, bare, "--run"),
+        deaf=("diff", CTC, deaf, "--run"),
+    )
+    assert {name for name, done in found.items() if done.status} == {"swapped"}, found
+    assert found["swapped"].status == 1
+
+
+def _swap_pieces(first, second):
+    def change(content):
+        names = {first: second, second: first}
+        for entry in content["model"]["vocab"]:
+            entry[0] = names.get(entry[0], entry[0])
+        for added in content["added_tokens"]:
+            added["content"] = names.get(added["content"], added["content"])
+
+    return change

@@ -77,3 +77,14 @@ def test_half_precision_shards_without_flattening_keep_their_tie(saved, tmp_path
     training.assert_same(
         {name: tensor.half() for name, tensor in merged.items()}, {n: t.half() for n, t in weights.items()}
     )
+
+
+def test_a_feature_that_is_left_to_fairseq_loads_as_in_stock(tmp_path):
+    made_up.write_dictionary(tmp_path / "dict.txt", made_up.words(12))
+    words = [tmp_path, "--task", "masked_lm", "--arch", "roberta", "--encoder-layers", 1, *made_up.TINY]
+    words += ["--encoder-embed-dim", 16, "--encoder-ffn-embed-dim", 20, "--encoder-attention-heads", 2]
+    made_up.built(words, tmp_path / "x.pt")
+    words += ["--finetune-from-model", tmp_path / "x.pt", "--ffn-blocks-to-remove", 0]
+    ours, stocks = (run(training.loaded, words, patches=each) for each in ("plugin", "cpu"))
+    assert "fairseq's own loader runs" in ours["report"]
+    training.assert_same(ours["weights"], stocks["weights"])

@@ -7,6 +7,8 @@ import json
 import os
 import re
 import shlex
+import subprocess
+import sys
 import tarfile
 import traceback
 from pathlib import Path
@@ -214,17 +216,19 @@ def test_programs_and_decoding_take_links(server, data, tmp_path):
     assert len(server.asked) == 2
 
 
-@pytest.fixture
-def hub(server, tmp_path, monkeypatch):
+def _point_at(address, folder, change=setattr):
     from huggingface_hub import constants, hf_api
 
-    monkeypatch.setattr(constants, "ENDPOINT", server.address)
-    monkeypatch.setattr(hf_api.api, "endpoint", server.address)
-    monkeypatch.setattr(
-        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.address + "/{repo_id}/resolve/{revision}/{filename}"
-    )
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    change(constants, "ENDPOINT", address)
+    change(hf_api.api, "endpoint", address)
+    change(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
+    change(constants, "HF_HUB_CACHE", str(folder / "hub"))
+    change(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+
+
+@pytest.fixture
+def hub(server, tmp_path, monkeypatch):
+    _point_at(server.address, tmp_path, monkeypatch.setattr)
     return server
 
 
@@ -300,3 +304,45 @@ def test_a_published_model_is_inspected_and_imported_by_its_name_on_the_hub(tmp_
 
 def _stock_weight(path):
     return zoo.opened(os.fspath(path))[0].w2v_encoder.w2v_model.encoder.layers[11].self_attn.q_proj.weight.detach()
+
+
+def test_the_hub_gives_all_the_files_that_an_index_lists(hub, tmp_path):
+    from support import in_transformers
+
+    in_transformers.loaded(legacy.DATA / "stored_v1" / "transformers").save_pretrained(tmp_path, max_shard_size="40KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    hub.offer_repository("lab/large", {file.name: file.read_bytes() for file in tmp_path.iterdir() if file.is_file()})
+    assert "no difference" in tool("diff", "hf://lab/large", tmp_path / "config.json")
+
+
+def _from_pretrained(link, address, folder, **keywords):
+    from fairseq.models.transformer import TransformerModel
+
+    _point_at(address, folder)
+    return training.learned(TransformerModel.from_pretrained(link, **keywords).models[0].state_dict())
+
+
+def test_from_pretrained_takes_a_file_of_a_repository(hub, tmp_path):
+    source = legacy.model("transformer_090_sgd")
+    files = {f"de-en/{file.name}": file.read_bytes() for file in source.parent.glob("dict*.txt")}
+    hub.offer_repository("lab/several", {**files, "de-en/best.pt": source.read_bytes(), "other/model.pt": OTHER})
+    expected = run(training.decoded, source, data=str(source.parent), patches="stock")["weights"]
+    for named in ({"checkpoint_file": "best.pt"}, {}):
+        found = run(_from_pretrained, "hf://lab/several/de-en", hub.address, tmp_path, **named)
+        training.assert_same(found, expected)
+
+
+@pytest.mark.parametrize("scheme", ["hf", "http"])
+def test_a_link_opens_in_a_new_process_with_the_usual_cache(scheme, hub, tmp_path):
+    """This process has imported more of each library than the command does."""
+    hub.offer_repository("lab/mbart", FILES)
+    hub.offer("/mbart.tar.gz", ARCHIVE)
+    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path / "usual"), "HF_HOME": str(tmp_path / "home")}
+    environment.update(HF_ENDPOINT=hub.address, HF_HUB_DISABLE_TELEMETRY="1")
+    del environment["FAIRSEQ_CKPT_UPGRADE_CACHE"]
+    link = "hf://lab/mbart" if scheme == "hf" else f"{hub.address}/mbart.tar.gz"
+    words = [sys.executable, "-m", "fairseq_ckpt_upgrade", "inspect", link, "--json"]
+    done = subprocess.run(words, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["vocabularies"][0]["languages"] == legacy.CC25
+    assert any((tmp_path / "usual" / "fairseq_ckpt_upgrade").iterdir())

@@ -1,5 +1,6 @@
 """Narrow models with a published family's rows: an old release's file, given another embedding and other settings."""
 
+import io
 import shutil
 
 import torch
@@ -16,6 +17,15 @@ def languages(family):
 
 def words(count, start=()):
     return [*start, *(f"w{n}" for n in range(len(start), count))]
+
+
+def splitter():
+    """A SentencePiece model for the letters a to d."""
+    import sentencepiece  # the GPU check has this module, and not that package
+
+    lines, made = iter(["a bad cab", "dab a cad"]), io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=made, vocab_size=9, minloglevel=2)
+    return sentencepiece.SentencePieceProcessor(model_proto=made.getvalue())
 
 
 def write_dictionary(path, symbols):

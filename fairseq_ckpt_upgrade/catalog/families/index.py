@@ -42,7 +42,7 @@ def _faults(family: Family) -> Iterator[str]:
     if not isinstance(family.settings, Kinds):
         yield "its settings must be a Kinds."
     for name, task in family.tasks.items():
-        if not isinstance(task, OwnTask) or {name, task.like} & REGISTERED_NAMES["task"] != {task.like}:
+        if not isinstance(task, OwnTask) or name in (known := REGISTERED_NAMES["task"]) or task.like not in known:
             yield f"its task {name} must be none of fairseq's, and an OwnTask that is like one of them."
     stock = family.stock
     if stock and not (isinstance(stock, Stock) and stock.architecture in REGISTERED_NAMES["arch"]):

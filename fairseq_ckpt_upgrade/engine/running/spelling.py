@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,10 @@ def respelled(theirs: Sequence[Any], ours: Sequence[Any]) -> list[Any]:
 
     def match(row: int, token: Any) -> Any:
         bare = token[1:] if token and words and token[0] == "▁" else None
-        names = [name for name in (token, f"[{token}]", f"__{token}__", bare) if token and name in known]
+        # mBART-50's tokenizer calls a language such as `de` by its own name, `de_DE`.
+        codes = (token, re.sub(r"(?<=^[a-z]{2})_[A-Z]{2}$", "", token)) if token else ()
+        tags = (form.format(code) for code in codes for form in ("[{}]", "__{}__"))
+        names = [name for name in (token, *tags, bare) if name in known]
         return ours[row] if row < len(ours) and ours[row] in names else next(iter(names), None)
 
     found = [match(row, token) for row, token in enumerate(theirs)]

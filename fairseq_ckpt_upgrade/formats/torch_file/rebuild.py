@@ -98,7 +98,7 @@ class _Rebuilder:
         return None
 
     def _constructed(self, item: Instance, depth: int) -> Constructed:
-        path = item.path.replace("._local", "").replace(".WindowsPath", ".PureWindowsPath").replace("xrange", "range")
+        path = item.path.replace("._local", "").replace(".WindowsPath", ".PureWindowsPath")
         arguments = item.arguments
         if path == "builtins.frozenset":
             arguments = (tuple(sorted(self.value(arguments[0], depth), key=repr)),)

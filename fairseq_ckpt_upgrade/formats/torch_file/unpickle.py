@@ -113,8 +113,9 @@ class _Reader(pickle._Unpickler):
         return line
 
     def find_class(self, module: str, name: str) -> Global:
-        module = "builtins" if module == "__builtin__" else module.replace("numpy._core", "numpy.core")
-        return Global(f"{module}.{name}")
+        if module == "__builtin__":  # protocol 2 has Python 2's names
+            module, name = "builtins", {"long": "int", "unicode": "str", "xrange": "range"}.get(name, name)
+        return Global(f"{module.replace('numpy._core', 'numpy.core')}.{name}")
 
     def persistent_load(self, identifier: Any) -> Any:
         if self._open_storage is None or identifier[0] != "storage":
