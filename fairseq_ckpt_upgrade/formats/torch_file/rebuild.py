@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Dict
 from ...checkpoint.objects import RESTORED, Constructed, Size, StoredDictionary, namespace_of
 from ...errors import UpgradeError
 from ...storage import limits
-from ...tensors.derived import as_strided, negated, reach
+from ...tensors.derived import as_strided, negated, reach, row_major
 from ...tensors.lazy import LazyTensor
 from .unpickle import Global, Instance, StorageOpener, record_pickle
 
@@ -170,6 +170,8 @@ def _tensor(storage: Any, offset: Any, shape: Any, strides: Any) -> LazyTensor:
     numbers = (offset, *shape, *strides)
     if {*map(type, numbers)} != {int} or min(numbers) < 0 or max(numbers) >= 1 << 62:
         raise ValueError("a tensor has no valid offset, shape or strides")
+    if not offset and 0 < math.prod(shape) == storage.numel and tuple(strides) == row_major(tuple(shape)):
+        return storage.reshape(shape)  # the usual case, which a file may have 10,000 times
     if all(shape) and offset + reach(shape, strides) > storage.numel:
         raise UpgradeError(f"it is damaged: a tensor of shape {list(shape)} reaches outside its storage.")
     if math.prod(size or 1 for size in shape) > max(storage.numel, limits.REPEATED_ELEMENTS):
