@@ -24,7 +24,7 @@ from .torch_file.reader import name_other_file
 SINGLE = "model.safetensors"
 INDEX = SINGLE + ".index.json"
 _METADATA = "__metadata__"
-_FILE_BYTES = 256 << 20
+_FILE_BYTES, _TEXT_AT_ONCE = 256 << 20, 1 << 16
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
 _DTYPES.update({"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8", "C64": "complex64"})
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
@@ -114,12 +114,13 @@ def write_file(name: str, weights: Weights, metadata: dict[str, str], folder: Pa
     for key, tensor in ordered:
         place = [size, size := size + tensor.nbytes]
         header[key] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": place}
-    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-    padding = b" " * (-len(text) % 8)
-    with streaming(folder / name, 8 + len(text) + size, advance) as stream:
-        for piece in ((len(text) + len(padding)).to_bytes(8, "little"), text, padding):
-            stream.write(piece)
-        del text  # it has every symbol, and the buffers are about to fill
+    with streaming(folder / name, size + sum(map(len, metadata.values())), advance) as stream:
+        stream.write(bytes(8))
+        for text in json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).iterencode(header):
+            for start in range(0, len(text), _TEXT_AT_ONCE):  # our record has every symbol
+                stream.write(text[start : start + _TEXT_AT_ONCE].encode())
+        stream.write(b" " * (-stream.position % 8))
+        stream.patch(0, (stream.position - 8).to_bytes(8, "little"))
         for _, tensor in ordered:
             stream.copy(tensor)
 
