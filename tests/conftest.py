@@ -1,5 +1,6 @@
 import gc
 import os
+import platform
 import sys
 import tempfile
 
@@ -11,6 +12,9 @@ import fairseq_ckpt_upgrade  # noqa: E402, F401
 
 _CACHE = tempfile.TemporaryDirectory()
 os.environ["FAIRSEQ_CKPT_UPGRADE_CACHE"] = _CACHE.name
+if platform.machine() == "x86_64":
+    # CTranslate2's default on AMD's CPUs has no int16, and without VNNI its int8 overflows on tiny random models.
+    os.environ["CT2_USE_MKL"] = "1"
 
 pytest.register_assert_rewrite("support")
 

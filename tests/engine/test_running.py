@@ -212,6 +212,25 @@ def test_it_serves_upgrade_prune_and_narrower_types(work, tmp_path):
     assert f"Only {model} has " in done["pruned"].out
 
 
+def _without_vnni(*arguments):
+    """CTranslate2 as it runs on an older AMD CPU, on any x86 one."""
+    os.environ.update(CT2_USE_MKL="0", ONEDNN_MAX_CPU_ISA="AVX2")
+    return running_here(*arguments)
+
+
+def test_integer_arithmetic_that_overflows_is_told_from_a_wrong_folder(work, tmp_path):
+    model, commands = work / "model.pt", {}
+    for kind in ("int8", "int16"):
+        commands[kind] = ("export", model, "-o", tmp_path / kind, "--to=ctranslate2", "--quantization", kind, "--check")
+    wrong = ("-o", tmp_path / "wrong", "--to=ctranslate2", "--quantization=int8")
+    tool("export", model, *wrong, "--set", "no_scale_embedding=True")
+    commands["wrong"] = ("diff", model, tmp_path / "wrong", "--run")
+    done = run_each(_without_vnni, commands, patches=None)
+    assert all(each.status == 1 and "(tolerance for int8: " in each.out for each in done.values()), done
+    assert [name for name, each in done.items() if "Set CT2_USE_MKL=1" in each.out] == ["int8", "int16"]
+    assert os.listdir(tmp_path) == ["wrong"]
+
+
 def _export_wrongly(*arguments):
     from fairseq_ckpt_upgrade.formats.ctranslate2 import settings
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 import importlib
 from collections.abc import Iterator, Sequence
@@ -213,7 +214,7 @@ def compare(request: Request, loader: Loader) -> Comparison:
             1.0, *(float(np.abs(each.scores).max(where=np.abs(each.scores) < -_FLOOR, initial=0)) for each in results)
         )
         source = request.text or ("your sound" if request.audio else "made-up input")
-        found = Comparison(
+        blank = Comparison(
             " and ".join(f"{each.name} in {each.library}" for each in request.sides) + f", on {source}",
             len(cases),
             "audio features" if kind in runner.HEARING else "token ids",
@@ -222,9 +223,16 @@ def compare(request: Request, loader: Loader) -> Comparison:
             TOLERANCES[dtype] * size,
             equal=0 if len(shared) > 1 else None,
         )
-        scorer = _Scorer(other, side, shared)
-        for case, result in zip(cases, results):
-            _follow(scorer, case, result, limits["target"], [each.name for each in sides], found)
+
+        def followed() -> Comparison:
+            scorer, outcome = _Scorer(other, side, shared), dataclasses.replace(blank)
+            for case, result in zip(cases, results):
+                _follow(scorer, case, result, limits["target"], [each.name for each in sides], outcome)
+            return outcome
+
+        # The verdict stays that of the library's defaults, which are what a user's program gets on this machine.
+        if (found := followed()) and (cause := other.load_in_floats()) and not followed():
+            notes.append(cause)
     if kind not in runner.HEARING and not any("source" in case.text for case in cases):
         notes.append("Its tokenizer is not known, so both sides got pieces. Pass --sentencepiece-model or --bpe-codes.")
     found.notes = list(dict.fromkeys([*notes, *lead.notes, *other.notes]))

@@ -12,7 +12,7 @@ from ...errors import UpgradeError, import_extra
 from ...formats.ctranslate2.folder import BLANK, MODEL
 from ...formats.framing import EOS, PAD
 from . import runner
-from .request import FAIRSEQ, Request, Side
+from .request import FAIRSEQ, TOLERANCES, Request, Side
 from .runner import Case, Runner, Tokens
 
 _NO_LIMIT = 1024
@@ -56,7 +56,21 @@ class InCTranslate2(Runner):
 
     def load(self) -> None:
         make = self.library.Translator if self.kinds == (runner.TRANSLATES,) else self.library.Generator
-        self.model, self.dtype = make(self.side.path), _stored_dtype(Path(self.side.path, MODEL))
+        self.model = make(self.side.path)
+        # Without MKL, the library computes an int16 folder in int8.
+        types = _stored_dtype(Path(self.side.path, MODEL)), self.model.compute_type.split("_")[0]
+        self.dtype = max(types, key=TOLERANCES.__getitem__)
+
+    def load_in_floats(self) -> str | None:
+        if not self.model.compute_type.startswith("int"):
+            return None
+        make, self.model = type(self.model), None
+        self.model = make(self.side.path, compute_type="float32")
+        return (
+            f"{self.side.name} agrees under compute_type='float32', so CTranslate2's {self.dtype} arithmetic is what "
+            "differs. It can overflow on a CPU without VNNI. Set CT2_USE_MKL=1 here and where you deploy, or export "
+            "without --quantization."
+        )
 
     def _spelled(self, side: str, rows: list[int]) -> list[str]:
         return [self._own[side][row] for row in rows]

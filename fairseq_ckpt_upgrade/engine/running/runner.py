@@ -64,6 +64,10 @@ class Runner:
     def load(self) -> None:
         raise NotImplementedError
 
+    def load_in_floats(self) -> str | None:
+        """If it computes in integers, load it to compute in float32. Return what to tell the user if that agrees."""
+        return None
+
     @functools.cached_property
     def _rows(self) -> dict[str, dict[str, int]]:
         return {side: {symbol: row for row, symbol in enumerate(each)} for side, each in self.symbols.items()}
