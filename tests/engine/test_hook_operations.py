@@ -51,7 +51,8 @@ def _loaded_by_a_module(state, a, b):
 
 
 def _over_its_storage(state, a, b):
-    state[a] = torch.empty(0).set_(state[b].untyped_storage(), state[b].storage_offset(), (4, 4), state[b].stride())
+    storage = state[b].storage() if torch.__version__ < "2" else state[b].untyped_storage()
+    state[a] = torch.empty(0).set_(storage, state[b].storage_offset(), (4, 4), state[b].stride())
 
 
 STEPS = {
