@@ -23,10 +23,15 @@ EXTRAS = {
 
 def install_hint(*requirements: str) -> str:
     """It names the packages themselves, so it holds whether we came from a folder, a wheel or git."""
+    # Later releases of pip and uv refuse the metadata of omegaconf 2.0, which fairseq 0.12.2 needs.
+    needs_old_installer = bool({FAIRSEQ, HYDRA, OMEGACONF} & {*requirements})
+    uv = ["uvx", "uv<0.14"] if needs_old_installer else ["uv"]
     if Path(sys.prefix).parent.name.startswith("archive-v"):  # uv's cache, where uvx makes its environments
-        return "Give uvx: " + shlex.join(word for each in requirements for word in ("--with", each))
+        added = [word for each in requirements for word in ("--with", each)]
+        if needs_old_installer:
+            return "In place of uvx, type: " + shlex.join([*uv, "tool", "run", *added])
+        return "Give uvx: " + shlex.join(added)
     if importlib.util.find_spec("pip") is None:
-        return "Run: " + shlex.join(["uv", "pip", "install", "--python", sys.executable, *requirements])
-    # Later releases of pip refuse that omegaconf, which fairseq 0.12.2 needs.
-    steps = [["pip<24.1"], requirements] if {FAIRSEQ, HYDRA, OMEGACONF} & {*requirements} else [requirements]
+        return "Run: " + shlex.join([*uv, "pip", "install", "--python", sys.executable, *requirements])
+    steps = [["pip<24.1"], requirements] if needs_old_installer else [requirements]
     return "Run: " + " && ".join(shlex.join([sys.executable, "-m", "pip", "install", *step]) for step in steps)

@@ -73,6 +73,15 @@ def test_a_missing_package_gives_a_line_for_this_environment(installer, tmp_path
     assert (done.returncode, shlex.split(done.stderr.partition("). ")[2])) == (2, expected[installer])
 
 
+@pytest.mark.parametrize("installer", ["uv", "uvx"])
+def test_the_line_for_fairseqs_omegaconf_names_a_uv_that_takes_it(installer, tmp_path):
+    folder = tmp_path / "archive-v0" / "env" if installer == "uvx" else tmp_path / "an env"
+    python = borrowing(folder, "omegaconf", "pip") / "bin" / "python"
+    (fix,) = problems(python).values()
+    words = {"uv": ["pip", "install", "--python", str(python)], "uvx": ["tool", "run", "--with"]}[installer]
+    assert shlex.split(fix.partition(": ")[2]) == ["uvx", "uv<0.14", *words, "omegaconf<2.1"]
+
+
 def test_without_torch_tensors_come_as_arrays_and_safetensors_is_written(tmp_path):
     python = borrowing(tmp_path / "env", "torch", "safetensors") / "bin" / "python"
     succeed(python, *OURS, "export", MODEL, "-o", tmp_path / "out", "--to", "safetensors")
